@@ -1,0 +1,1 @@
+"""Folds records into a snapshot. Nothing here imports torch or OpenTelemetry."""

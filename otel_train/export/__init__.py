@@ -1,0 +1,1 @@
+"""Takes snapshots to OpenTelemetry instruments and beyond. Nothing here imports torch."""

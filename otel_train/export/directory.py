@@ -1,0 +1,107 @@
+"""The private directory where a node's ranks and their endpoint meet."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import socket
+import stat
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from otel_train import launch
+from otel_train.settings import ExportSettings
+from otel_train.version import __version__
+
+# How long an ended rank stays on show, and the endpoint outlives its last rank.
+ENDED_SECONDS = 120.0
+MAX_FILE_BYTES = 1 << 20
+
+ENDPOINT_LOCK = "endpoint.lock"
+ENDPOINT_ADDRESS = "endpoint.address"
+# Its presence asks the endpoint to leave.
+ENDPOINT_YIELD = "endpoint.yield"
+# Each holds the monotonic time at which the latest delivery read the ranks' files.
+SCRAPED = "scraped"
+PUSHED = "pushed"
+
+_SHARED_VARIABLES = (
+    "OTEL_EXPORTER_OTLP_",
+    "OTEL_METRIC_EXPORT_",
+    "OTEL_RESOURCE_ATTRIBUTES",
+    "OTEL_SERVICE_NAME",
+)
+
+# What a forked child must let go of, so that it holds no socket or lock of ours.
+close_in_child: set[Callable[[], None]] = set()
+
+
+def _after_fork() -> None:
+    while close_in_child:
+        with contextlib.suppress(OSError):
+            close_in_child.pop()()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def group_directory(settings: ExportSettings) -> Path:
+    """One directory for each user, node, scheduler job and set of exporter settings."""
+    # Not TMPDIR: schedulers may point it at a network file system, or give each task its own.
+    base = Path(os.environ.get("OTEL_TRAIN_RUNTIME_DIR") or "/tmp").absolute()
+    shared = sorted(item for item in os.environ.items() if item[0].startswith(_SHARED_VARIABLES))
+    key = ascii((socket.gethostname(), launch.scheduler_job(), settings, shared, __version__))
+    return base / f"otel-train-{os.geteuid()}" / hashlib.sha256(key.encode()).hexdigest()[:16]
+
+
+def prepare(directory: Path) -> None:
+    """Make the directory, and refuse one that another user could write to."""
+    directory.parent.parent.mkdir(parents=True, exist_ok=True)
+    for path in (directory.parent, directory):
+        with contextlib.suppress(FileExistsError):
+            path.mkdir(mode=0o700)
+        status = path.lstat()
+        if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
+            raise PermissionError(f"{path} is not a directory that this user owns")
+        if status.st_mode & 0o077:
+            path.chmod(0o700)
+
+
+def open_private(path: Path, flags: int = os.O_RDWR | os.O_CREAT) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+
+
+def is_same_file(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.lstat())
+    except OSError:
+        return False
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Replace the file atomically."""
+    data = json.dumps(value, allow_nan=False, separators=(",", ":")).encode()
+    draft = path.with_name(f"{path.name}.{os.getpid()}-{threading.get_ident()}.draft")
+    try:
+        with open(open_private(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), "wb") as file:
+            file.write(data)
+        draft.replace(path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
+
+
+def read_json(path: Path) -> Any:
+    """The file's value, or None unless it is a plain file of JSON within the size limit."""
+    try:
+        with open(open_private(path, os.O_RDONLY), "rb") as file:
+            status = os.fstat(file.fileno())
+            if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_FILE_BYTES:
+                return None
+            return json.loads(file.read(MAX_FILE_BYTES))
+    except (OSError, ValueError, RecursionError):
+        return None

@@ -1,0 +1,66 @@
+"""The node's endpoint: serves the ranks' files for as long as they are worth serving."""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from otel_train.export.directory import ENDED_SECONDS, ENDPOINT_ADDRESS, read_json, write_json
+from otel_train.export.rank_files import RankReader, live_ranks
+from otel_train.export.seat import Seat
+
+_POLL_SECONDS = 0.2
+
+
+def serve(seat: Seat, *, push: bool, sidecar: bool = False) -> None:
+    """Return when the seat is gone or asked for, or, but for a sidecar, when no rank is left."""
+    from otel_train.export.otlp import Pusher
+    from otel_train.export.scrape import ScrapeServer
+
+    directory = seat.directory
+    pusher = Pusher(directory) if push else None
+    server = ScrapeServer(seat.listener, directory) if seat.listener else None
+    if server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+    try:
+        address = read_json(directory / ENDPOINT_ADDRESS) or {}
+        write_json(
+            directory / ENDPOINT_ADDRESS, {**address, "pid": os.getpid(), "sidecar": sidecar}
+        )
+        ranks = RankReader(directory)
+        live: set[str] = set()
+        known: set[Path] = set()
+        busy_at = swept_at = time.monotonic()
+        while seat.is_held() and (sidecar or not seat.is_asked_for()):
+            was_live, live, now = live, live_ranks(directory), time.monotonic()
+            was_known, known = known, set(directory.glob("rank-*.json"))
+            # A run so short that it was never seen alive ends too.
+            if pusher and (was_live - live or {p.stem for p in known - was_known} - live):
+                pusher.push_now()
+            busy_at = now if live else busy_at
+            idle = now - busy_at > ENDED_SECONDS + 1 and not sidecar
+            if idle or now - swept_at > 30:
+                ranks.read()  # clears away ended ranks even if nothing scrapes
+                swept_at = now
+            if idle:
+                return
+            time.sleep(_POLL_SECONDS)
+    finally:
+        if server:
+            server.shutdown()
+        if pusher:
+            pusher.stop()
+        seat.release()
+
+
+def main(arguments: Sequence[str]) -> None:
+    """The helper process, which inherits its seat from the rank that started it."""
+    directory, lock, listener, push = arguments
+    seat = Seat(Path(directory), int(lock))
+    if listener:
+        seat.listener = socket.socket(fileno=int(listener))
+    serve(seat, push=bool(push))

@@ -1,0 +1,190 @@
+"""A rank's side of the node's endpoint: publish, keep the endpoint up, and see the end out."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from otel_train import launch, messages
+from otel_train.export import directory as files
+from otel_train.export import endpoint, seat
+from otel_train.export.rank_files import RankFile
+from otel_train.faults import Faults
+from otel_train.records import Snapshot
+from otel_train.settings import ExportSettings, otlp_module
+
+_FLUSH_SECONDS = 1.0
+# No scraper that is still there leaves a longer gap than this.
+_SCRAPER_GONE_SECONDS = 300.0
+
+# The helper forks at once, so that it is no child for the script to wait for or reap.
+_BOOTSTRAP = """\
+import json, os, sys
+if os.fork(): os._exit(0)
+package, *others = json.loads(sys.argv[1])
+sys.path[:] = [package, *sys.path[1:], *others]
+from otel_train.export.endpoint import main
+main(sys.argv[2:])
+"""
+
+
+def otlp_is_installed(faults: Faults) -> bool:
+    try:
+        if importlib.util.find_spec(otlp_module().rpartition(".")[0]) is not None:
+            return True
+    except ModuleNotFoundError:
+        pass
+    faults.report("export", "otlp", "OTLP needs an extra: pip install 'otel-train[otlp]'")
+    return False
+
+
+class NodeExport:
+    def __init__(self, settings: ExportSettings, faults: Faults) -> None:
+        self._settings = settings
+        self._faults = faults
+        self._scrape = "prometheus" in settings.exporters
+        self._push = "otlp" in settings.exporters and otlp_is_installed(faults)
+        self._directory = files.group_directory(settings)
+        self._port: int | None = None
+        self._starter: subprocess.Popen[bytes] | None = None
+        self._awaiting_helper = False
+        self._own_seat: seat.Seat | None = None
+        self._failed_push: Any = files.read_json(self._directory / files.PUSHED)
+        try:
+            files.prepare(self._directory)
+            self.file = RankFile(self._directory)
+        except OSError as error:
+            self._directory = Path(tempfile.mkdtemp(prefix="otel-train-")) / self._directory.name
+            files.prepare(self._directory)
+            self.file = RankFile(self._directory)
+            message = (
+                f"cannot use the runtime directory ({messages.describe(error)}), so this rank has "
+                "an endpoint of its own. Point OTEL_TRAIN_RUNTIME_DIR at a local directory."
+            )
+            faults.report("export", "directory", message)
+
+    def destinations(self) -> list[str]:
+        self._port = seat.published_port(self._directory) or self._port
+        urls = [seat.url(self._settings.host, self._port)] if self._port else []
+        return urls + (["OTLP"] if self._push else [])
+
+    def publish(self, snapshot: Snapshot) -> None:
+        with self._faults.shield("export", "publishing to the runtime directory"):
+            files.prepare(self._directory)
+            self.file.hold_lock()
+            self.file.write(snapshot)
+            if self._scrape or self._push:
+                with self._faults.shield("export", f"serving on {self._settings.host}"):
+                    self._keep_endpoint_up()
+        if self._push:
+            self._count_failed_push()
+
+    def _count_failed_push(self) -> None:
+        push = files.read_json(self._directory / files.PUSHED)
+        if isinstance(push, dict) and not push.get("sent") and push != self._failed_push:
+            self._failed_push = push
+            message = "an OTLP push failed: check the collector at OTEL_EXPORTER_OTLP_ENDPOINT."
+            self._faults.report("export", "push", message)
+
+    def _address(self) -> dict[str, Any]:
+        address = files.read_json(self._directory / files.ENDPOINT_ADDRESS)
+        return address if isinstance(address, dict) else {}
+
+    def _keep_endpoint_up(self) -> None:
+        if self._starter is not None and self._starter.poll() is not None:
+            self._starter = None
+        taken = seat.Seat.take(self._directory)
+        if taken is None:
+            if self._awaiting_helper or self._port is None:
+                address = self._address()
+                self._awaiting_helper &= "pid" not in address
+                self._port = address.get("port", self._port)
+            return
+        self._awaiting_helper &= "pid" not in taken.predecessor
+        try:
+            if self._scrape:
+                self._listen(taken)
+            if self._awaiting_helper:
+                self._serve_here(taken, "it ended as it started")
+                return
+            try:
+                self._start_helper(taken)
+            except OSError as error:
+                self._serve_here(taken, messages.describe(error))
+        finally:
+            if taken is not self._own_seat:
+                taken.release()
+
+    def _listen(self, taken: seat.Seat) -> None:
+        again = self._port is not None
+        if again and not self._awaiting_helper:
+            self._faults.report("export", "respawn", "the endpoint had gone, and is started again.")
+        wanted = self._port or self._settings.port
+        self._port = taken.listen(self._settings.host, wanted, patient=again)
+        if wanted not in (0, self._port):
+            messages.warn(f"port {wanted} is in use, so the metrics are on port {self._port}.")
+
+    def _start_helper(self, taken: seat.Seat) -> None:
+        if not sys.executable or getattr(sys, "frozen", False):
+            raise OSError("there is no Python interpreter to start")
+        descriptors = [taken.lock, taken.listener.fileno() if taken.listener else None]
+        paths = [str(Path(__file__).parents[2]), *(os.path.abspath(path) for path in sys.path)]
+        arguments = [json.dumps(paths), self._directory, *descriptors, self._push or None]
+        self._starter = subprocess.Popen(
+            [sys.executable, "-c", _BOOTSTRAP, *("" if a is None else str(a) for a in arguments)],
+            pass_fds=[descriptor for descriptor in descriptors if descriptor is not None],
+            # PYTHONPATH may hold a sitecustomize, such as opentelemetry-instrument's.
+            env={name: value for name, value in os.environ.items() if name != "PYTHONPATH"},
+            cwd="/",
+            # torchrun kills the rank's process group, and waits for its pipes to close.
+            start_new_session=True,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
+        self._awaiting_helper = True
+
+    def _serve_here(self, taken: seat.Seat, cause: str) -> None:
+        message = f"the endpoint process failed ({cause}), so this rank serves until it ends."
+        self._faults.report("export", "helper", message)
+        self._own_seat, self._awaiting_helper = taken, False
+
+        def serve() -> None:
+            with self._faults.shield("export", "serving from the rank"):
+                endpoint.serve(taken, push=self._push)
+
+        threading.Thread(target=serve, name="otel-train-endpoint", daemon=True).start()
+
+    def close(self, linger_seconds: float) -> None:
+        """Let go of the rank's lock, and wait for delivery where the endpoint would not last."""
+        ended_at = time.monotonic()
+        self.file.release()
+        if self._starter is not None:
+            _wait(lambda: self._starter is None or self._starter.poll() is not None, 0.2)
+        dies_with_job = launch.in_kubernetes() or launch.scheduler_job() is not None
+        if self._own_seat is None and (not dies_with_job or self._address().get("sidecar")):
+            return
+        if self._push and linger_seconds:
+            _wait(lambda: self._read_at(files.PUSHED) >= ended_at, _FLUSH_SECONDS)
+        if self._scrape and ended_at - self._read_at(files.SCRAPED) < _SCRAPER_GONE_SECONDS:
+            _wait(lambda: self._read_at(files.SCRAPED) >= ended_at, linger_seconds)
+
+    def _read_at(self, name: str) -> float:
+        value = files.read_json(self._directory / name)
+        value = value.get("read_at") if isinstance(value, dict) else value
+        return value if isinstance(value, float) else -_SCRAPER_GONE_SECONDS
+
+
+def _wait(done: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not done() and time.monotonic() < deadline:
+        time.sleep(0.02)

@@ -1,0 +1,91 @@
+"""The HTTP server behind /metrics and /healthz."""
+
+from __future__ import annotations
+
+import contextlib
+import gzip
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import Any
+
+from opentelemetry.exporter.prometheus import PrometheusMetricReader
+from prometheus_client import CollectorRegistry, generate_latest
+
+from otel_train.export.collection import Collection
+from otel_train.export.directory import SCRAPED, write_json
+
+MAX_CONNECTIONS = 128
+_EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: ScrapeServer
+    timeout = 10
+    server_version, sys_version = "otel-train", ""
+
+    def do_GET(self) -> None:
+        path = self.path.partition("?")[0]
+        if path == "/healthz":
+            self._send(b"ok\n", "text/plain")
+        elif path == "/metrics":
+            body, read_at = self.server.render()
+            self._send(body, _EXPOSITION)
+            # Our own commands watch for a person. A rank does not wait for them as it ends.
+            if not self.headers.get("User-Agent", "").startswith("otel-train"):
+                with contextlib.suppress(OSError):
+                    write_json(self.server.directory / SCRAPED, read_at)
+        else:
+            self.send_error(404, "The metrics are at /metrics")
+
+    def _send(self, body: bytes, content_type: str) -> None:
+        self.send_response(200)
+        self.send_header("Content-Type", content_type)
+        if "gzip" in self.headers.get("Accept-Encoding", ""):
+            body = gzip.compress(body, 1)
+            self.send_header("Content-Encoding", "gzip")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Scrapes are not worth a line each."""
+
+
+class ScrapeServer(ThreadingHTTPServer):
+    def __init__(self, listener: socket.socket, directory: Path) -> None:
+        super().__init__(listener.getsockname()[:2], _Handler, bind_and_activate=False)
+        self.socket.close()
+        self.socket = listener
+        self.directory = directory
+        self._registry = CollectorRegistry()
+        self._collection = Collection(directory, self._reader)
+        self._connections: dict[Any, None] = {}
+        self._connections_lock = threading.Lock()
+
+    def _reader(self) -> PrometheusMetricReader:
+        return PrometheusMetricReader(registry=self._registry, scope_info_enabled=False)
+
+    def render(self) -> tuple[bytes, float]:
+        with self._collection.refreshed() as read_at:
+            return generate_latest(self._registry), read_at
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        # At the limit the oldest connection goes, so idle clients cannot lock Prometheus out.
+        with self._connections_lock:
+            self._connections[request] = None
+            if len(self._connections) > MAX_CONNECTIONS:
+                oldest = next(iter(self._connections))
+                del self._connections[oldest]
+                with contextlib.suppress(OSError):
+                    oldest.shutdown(socket.SHUT_RDWR)
+        super().process_request(request, client_address)
+
+    def shutdown_request(self, request: Any) -> None:
+        with self._connections_lock:
+            self._connections.pop(request, None)
+        super().shutdown_request(request)
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        """A scraper that hangs up sees its own failure; a rank's stderr is no place for it."""

@@ -1,0 +1,126 @@
+"""The right to be a directory's endpoint: a lock, and the socket that goes with it."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import socket
+import time
+from pathlib import Path
+
+from otel_train.export.directory import (
+    ENDPOINT_ADDRESS,
+    ENDPOINT_LOCK,
+    ENDPOINT_YIELD,
+    close_in_child,
+    is_same_file,
+    open_private,
+    read_json,
+    write_json,
+)
+from otel_train.export.rank_files import live_ranks
+
+_PORTS_TO_TRY = 100
+_HANDOVER_SECONDS = 1.0
+
+
+def url(host: str, port: int) -> str:
+    if host in ("0.0.0.0", "::"):
+        host = socket.gethostname()
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}/metrics"
+
+
+def published_port(directory: Path) -> int | None:
+    address = read_json(directory / ENDPOINT_ADDRESS)
+    port = address.get("port") if isinstance(address, dict) else None
+    return port if isinstance(port, int) else None
+
+
+class Seat:
+    def __init__(self, directory: Path, lock: int) -> None:
+        self.directory = directory
+        self.lock: int | None = lock
+        self.listener: socket.socket | None = None
+        # What the last holder published. It holds a pid if that endpoint got as far as serving.
+        self.predecessor: dict[str, object] = {}
+        close_in_child.add(self.release)
+
+    @classmethod
+    def take(cls, directory: Path) -> Seat | None:
+        """None while another process has it. flock, since that passes to the helper process."""
+        seat = cls(directory, lock := open_private(directory / ENDPOINT_LOCK))
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            seat.release()
+            if isinstance(error, BlockingIOError):
+                return None
+            raise
+        if isinstance(address := read_json(directory / ENDPOINT_ADDRESS), dict):
+            seat.predecessor = address
+        for stale in (ENDPOINT_YIELD, ENDPOINT_ADDRESS):
+            (directory / stale).unlink(missing_ok=True)
+        return seat
+
+    def listen(self, host: str, port: int, *, patient: bool = False, exact: bool = False) -> int:
+        """Bind `port` or, unless `exact`, the next free one. Scrapes queue from here on.
+
+        `patient` allows for a former endpoint of ours that has yet to let go of the port.
+        """
+        deadline = time.monotonic() + _HANDOVER_SECONDS
+        patient = self._ask_idle_neighbours_for(port) or patient
+        candidate = port
+        while self.listener is None:
+            try:
+                self.listener = _bind(host, candidate)
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+                if patient and time.monotonic() < deadline:
+                    time.sleep(0.02)
+                elif exact or candidate >= min(port + _PORTS_TO_TRY, 65535):
+                    raise
+                else:
+                    candidate += 1
+        bound: int = self.listener.getsockname()[1]
+        write_json(self.directory / ENDPOINT_ADDRESS, {"port": bound})
+        return bound
+
+    def _ask_idle_neighbours_for(self, port: int) -> bool:
+        """The endpoint of this user's last job gives way to the next job."""
+        asked = False
+        for neighbour in self.directory.parent.iterdir():
+            if published_port(neighbour) == port and not live_ranks(neighbour):
+                (neighbour / ENDPOINT_YIELD).touch()
+                asked = asked or _is_taken(neighbour)
+        return asked
+
+    def is_held(self) -> bool:
+        return self.lock is not None and is_same_file(self.lock, self.directory / ENDPOINT_LOCK)
+
+    def is_asked_for(self) -> bool:
+        return (self.directory / ENDPOINT_YIELD).exists()
+
+    def release(self) -> None:
+        """Close this process's copies. A helper that has inherited them keeps the seat."""
+        close_in_child.discard(self.release)
+        if self.listener is not None:
+            self.listener.close()
+        if self.lock is not None:
+            descriptor, self.lock = self.lock, None
+            os.close(descriptor)
+
+
+def _is_taken(directory: Path) -> bool:
+    if (seat := Seat.take(directory)) is not None:
+        seat.release()
+    return seat is None
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    # "localhost" may list ::1 first, where a scraper of 127.0.0.1 would not find us.
+    family, _, _, _, address = min(addresses, key=lambda entry: entry[0] != socket.AF_INET)
+    both = host == "::" and socket.has_dualstack_ipv6()
+    return socket.create_server(address, family=family, backlog=256, dualstack_ipv6=both)

@@ -1,0 +1,69 @@
+"""The guard that keeps our own failures out of training, and the list of what is unknown."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from otel_train import messages
+
+SOURCES = ("capture", "flops", "device", "values", "export")
+FAILURES_BEFORE_OFF = 5
+
+T = TypeVar("T")
+
+
+class Faults:
+    def __init__(self) -> None:
+        self.counts = dict.fromkeys(SOURCES, 0)
+        # Topic -> a sentence on why it is unknown and how to supply it.
+        self.unknowns: dict[str, str] = {}
+        # False in a forked child and after close: every guarded function then does nothing.
+        self.active = True
+        self._said: set[str] = set()
+
+    def guard(self, source: str, function: Callable[..., T]) -> Callable[..., T | None]:
+        """Wrap `function` so that it never raises, and is dropped if it keeps failing."""
+        failures = 0
+        name = getattr(function, "__qualname__", source)
+
+        def guarded(*args: Any) -> T | None:
+            nonlocal failures
+            if failures >= FAILURES_BEFORE_OFF or not self.active:
+                return None
+            try:
+                result = function(*args)
+            except Exception as error:
+                failures += 1
+                self._failed(source, name, error)
+                return None
+            failures = 0
+            return result
+
+        return guarded
+
+    @contextmanager
+    def shield(self, source: str, action: str) -> Iterator[None]:
+        """Count and swallow a failure of the block, which is tried again the next time."""
+        try:
+            yield
+        except Exception as error:
+            self._failed(source, action, error)
+
+    def report(self, source: str, topic: str, message: str) -> None:
+        """Count a failure, and log the first one on each topic."""
+        self.counts[source] += 1
+        self.warn_once(topic, message)
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            messages.warn(message)
+
+    def unknown(self, topic: str, sentence: str) -> None:
+        self.unknowns.setdefault(topic, sentence)
+
+    def _failed(self, source: str, action: str, error: Exception) -> None:
+        cause = messages.describe(error)
+        self.report(source, action, f"{action} failed ({cause}). Training goes on.")

@@ -1,0 +1,1 @@
+"""Sees inside the training loop. The only part of the library that imports torch."""

@@ -1,0 +1,71 @@
+"""What the training thread notes down, for another thread to make records of."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from otel_train.capture.flops.work import Count
+from otel_train.capture.late import Batch, Scalar
+
+
+class Forward:
+    """One forward of the model or, where the script bypasses it, one round of its parts."""
+
+    def __init__(self, lead: Any, training: bool, grad: bool) -> None:
+        self.lead = lead  # the module that was called first
+        self.training = training
+        self.grad = grad
+        self.generating = False
+        self.differentiated = False
+        self.tokens: int | None = None
+        self.samples: int | None = None
+        self.length: int | None = None
+        self.padding: list[tuple[int, Scalar]] = []  # positions, and how many of them are real
+        self.labels: list[Scalar] = []
+        # For packed rows, by sliding window: the mean length that a token may attend to.
+        self.spans: dict[int | None, Scalar] = {}
+        self.counts: list[Count] = []
+        self.dtype: Any = None
+
+    @property
+    def phase(self) -> str:
+        if self.generating:
+            return "generate"
+        return "forward" if self.training or self.differentiated else "eval"
+
+
+Activity = str | Forward
+Mark = tuple[float, Activity]
+
+
+class Item:
+    """Something in the queue. It is ready once its device values have arrived."""
+
+    ready = True
+    batches: tuple[Batch, ...] = ()
+
+
+class Draft(Item):
+    """A step, or a stretch of time that was cut off to keep the marks few."""
+
+    # Class-level defaults: most steps set few of these, and a step must cost little.
+    number: int | None = None
+    global_step = 0
+    ended_at = 0.0
+    timed = True
+    skipped: Scalar = None
+    loss: Any = None
+    grad_norms: tuple[Scalar, ...] = ()
+    learning_rates: dict[str, Scalar] | None = None
+    overrides: dict[str, Scalar] | None = None
+
+    def __init__(self, first: Mark) -> None:
+        self.marks = [first]
+        self.forwards: list[Forward] = []
+
+
+class Scalars(Item):
+    def __init__(self, kind: str, global_step: int, values: dict[str, Scalar]) -> None:
+        self.kind = kind
+        self.global_step = global_step
+        self.values = values

@@ -1,0 +1,164 @@
+"""Chooses the modules through which a forward can enter the model, and hooks them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from otel_train.capture import model as structure
+from otel_train.capture import private
+from otel_train.capture.batches import positional_names, traceable
+from otel_train.capture.patches import Args, Kwargs, Patches
+from otel_train.capture.taps import Tap
+from otel_train.capture.traced import Mailbox
+
+
+class Entry:
+    """A module that the script may call: the model, or a part of it that bypasses its hooks."""
+
+    def __init__(self, module: nn.Module, model: nn.Module, *, whole: bool, first: bool) -> None:
+        self.module = weakref.ref(module)
+        self.model = weakref.ref(model)
+        self.whole = whole
+        # Of several stages on one rank, only the first counts tokens and samples.
+        self.counts_batch = first
+        self.names = positional_names(structure.adapted(module) or module)
+        self.has_embedding = bool(structure.token_embeddings(module))
+        self.encoder_decoder = bool(
+            getattr(vars(module).get("config"), "is_encoder_decoder", False)
+            or getattr(getattr(structure.adapted(module), "config", 0), "is_encoder_decoder", False)
+        )
+        attention = (m for m in model.modules() if isinstance(m, nn.MultiheadAttention))
+        self.batch_first = not whole or next((m.batch_first for m in attention), True)
+        self.is_stage = False
+        self.called = False
+        self.tap: Tap | None = None
+
+
+class Listener(NamedTuple):
+    enter: Callable[..., Any]
+    leave: Callable[..., Any]
+    embed: Callable[..., Any]
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    if device_type in ("cuda", "cpu", "xpu") and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return None
+
+
+def _parts(module: nn.Module, listed: bool = False) -> Iterator[tuple[nn.Module, bool]]:
+    """The nearest descendants that have a forward and weights, and whether each is in a list."""
+    for child in module.children():
+        child = structure.unwrap(child)
+        if type(child).forward is nn.Module.forward:
+            yield from _parts(child, listed or len(list(child.children())) > 8 or _is_list(child))
+        elif next(child.parameters(), None) is not None:
+            yield child, listed or _is_list(module)
+
+
+def _is_list(module: nn.Module) -> bool:
+    return isinstance(module, nn.ModuleList | nn.Sequential) or any(
+        name.isdigit() for name, _ in module.named_children()
+    )
+
+
+class Entries:
+    def __init__(self, patches: Patches, mailbox: Mailbox, listener: Listener) -> None:
+        self.all: list[Entry] = []
+        self._mailbox = mailbox
+        self._listener = listener
+        self._layers: list[Entry] = []
+        self.layers_hooked = True
+        self._embedding_taps: list[Tap] = []
+        patches.on_undo(self._remove)
+        # TorchScript would try to compile the hooks.
+        patches.wrap_when_imported(
+            "torch.jit._recursive",
+            "create_script_module",
+            "",
+            before=self._lift,
+            after=lambda lifted, _: lifted.close(),
+        )
+
+    def add(self, model: nn.Module, *, first: bool) -> None:
+        wholes = [model, *filter(None, [structure.adapted(model)])]
+        for embedding in structure.token_embeddings(model):
+            self._embedding_taps.append(Tap(embedding, None, self._embedding_hook(first)))
+        for module in wholes:
+            self._add(Entry(module, model, whole=True, first=first))
+        for part, listed in dict(_parts(wholes[-1])).items():
+            # A hook takes an encoder layer off its fused inference path, which changes results.
+            if not isinstance(part, torch.jit.ScriptModule | nn.TransformerEncoderLayer):
+                entry = self._add(Entry(part, model, whole=False, first=first))
+                self._layers += [entry] if listed else []
+
+    def hook_layers(self, wanted: bool) -> None:
+        """Listed layers are hooked only while the model is bypassed: depth must cost nothing."""
+        self.layers_hooked = wanted
+        for entry in self._layers:
+            if entry.tap is not None:
+                entry.tap.remove()
+            entry.tap = self._tap(entry) if wanted else None
+
+    def _add(self, entry: Entry) -> Entry:
+        self.all.append(entry)
+        entry.tap = self._tap(entry, len(self.all) - 1)
+        return entry
+
+    def _tap(self, entry: Entry, index: int | None = None) -> Tap | None:
+        if (hooked := entry.module()) is None:
+            return None
+        index = self.all.index(entry) if index is None else index
+        mailbox, (enter, leave, _), whole = self._mailbox, self._listener, entry.whole
+
+        def before(module: nn.Module, args: Args, kwargs: Kwargs) -> None:
+            if not is_dynamo_compiling():
+                enter(entry, module, args, kwargs)
+            elif torch.is_grad_enabled():
+                kept = {name: traceable(value) for name, value in kwargs.items()}
+                mailbox.post("enter", index, module.training, [traceable(a) for a in args], kept)
+            elif whole and not module.training:
+                mailbox.post_eval()
+
+        def after(module: nn.Module, args: Args, output: Any) -> None:
+            if not is_dynamo_compiling():
+                leave(entry, module, output)
+            elif torch.is_grad_enabled():
+                mailbox.post("leave", index)
+
+        private.skip_frames(before, callees=True)
+        private.skip_frames(after, callees=True)
+        return Tap(hooked, before, after)
+
+    def _embedding_hook(self, first: bool) -> Callable[..., None]:
+        mailbox, embed = self._mailbox, self._listener.embed
+
+        def after(module: nn.Module, args: Args, output: Any) -> None:
+            if not is_dynamo_compiling():
+                embed(first, module, args, output)
+            elif torch.is_grad_enabled() and isinstance(output, torch.Tensor):
+                dtype = autocast_dtype(output.device.type) or output.dtype
+                mailbox.post("embed", tuple(output.shape[:-1]), dtype)
+
+        private.skip_frames(after, callees=True)
+        return after
+
+    def _taps(self) -> list[Tap]:
+        return [*self._embedding_taps, *(entry.tap for entry in self.all if entry.tap)]
+
+    def _lift(self, args: Args, kwargs: Kwargs) -> ExitStack:
+        lifted = ExitStack()
+        for tap in self._taps():
+            lifted.enter_context(tap.lifted())
+        return lifted
+
+    def _remove(self) -> None:
+        for tap in self._taps():
+            tap.remove()

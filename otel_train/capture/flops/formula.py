@@ -1,0 +1,211 @@
+"""FLOPs of a transformer stack from its weights' shapes, for forwards that cannot be watched.
+
+It holds where every token meets every matrix once, or its top-k experts. A model that shows
+any sign of another shape is refused.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from otel_train.capture import model as structure
+from otel_train.capture.flops.work import Term, Uncountable, Work, sliding_window
+from otel_train.capture.model import Weight
+
+_ATTENTION = re.compile(r"Attention|Attn|MLA$")
+_OUTPUT = re.compile(r"o_proj|out_proj|c_proj|linear_proj|proj|dense|wo|o|out|out_lin|to_out")
+_HEAD = re.compile(r"lm_head|output|output_layer|embed_out|head|unembed\w*")
+_TOP_K = ("top_k", "topk", "num_experts_per_tok", "moe_router_topk")
+_LIBRARIES = ("transformers", "transformers_modules", "peft", "torchtitan", "megatron", "nanotron")
+_SKIPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer")
+
+
+class _Node(NamedTuple):
+    path: tuple[str, ...]
+    modules: tuple[nn.Module, ...]  # from the root down to this one
+    weights: dict[str, Weight]
+
+
+def is_from_a_known_library(module: nn.Module) -> bool:
+    return structure.original_class(module).__module__.partition(".")[0] in _LIBRARIES
+
+
+def _walk(
+    module: nn.Module, weights: structure.Weights, path: tuple[str, ...], above: tuple[Any, ...]
+) -> Iterator[_Node]:
+    yield _Node(path, (*above, module), weights.get(id(module), {}))
+    for name, child in module.named_children():
+        below = path if name in _SKIPPED else (*path, name)
+        yield from _walk(child, weights, below, (*above, module))
+
+
+class Formula:
+    """Per token: the matrices' FLOPs, and attention's for each position attended to."""
+
+    def __init__(self, model: nn.Module, *, is_stage: bool, input_needs_grad: bool) -> None:
+        self._terms: dict[Term, float] = defaultdict(float)
+        self._flowing = input_needs_grad
+        self._config = getattr(model, "config", None)
+        self._attention_layers = 0
+        self._has_head = False
+        if getattr(self._config, "is_encoder_decoder", False):
+            raise Uncountable("it is an encoder-decoder")
+        blocks: dict[tuple[str, ...], list[_Node]] = defaultdict(list)
+        for node in _walk(model, structure.weights([model]), (), ()):
+            index = next((i for i, part in enumerate(node.path) if part.isdigit()), None)
+            blocks[node.path if index is None else node.path[: index + 1]].append(node)
+        # Embeddings run first and the head last, in whatever order they were declared.
+        self._flowing |= any(
+            weight.trainable
+            for nodes in blocks.values()
+            for node in nodes
+            for name, weight in node.weights.items()
+            if structure.is_embedding(node.modules[-1])
+            or "lora_embedding" in str((*node.path, name))
+        )
+        loose = []
+        for path, nodes in blocks.items():
+            if path and path[-1].isdigit():
+                self._add_block(nodes)
+            else:
+                loose += nodes
+        self._add_loose(loose)
+        layers = getattr(self._config, "num_hidden_layers", self._attention_layers)
+        if not self._attention_layers or not (is_stage or layers == self._attention_layers):
+            raise Uncountable("it is not a plain stack of attention layers")
+        if not (self._has_head or is_stage or is_from_a_known_library(model)):
+            raise Uncountable("its output head was not found")
+
+    def work(self, tokens: int, length: int) -> Work:
+        flops = {t: n * tokens * (length if t.attention else 1) for t, n in self._terms.items()}
+        return Work(flops, "formula")
+
+    def _add_block(self, nodes: list[_Node]) -> None:
+        own = [weight for node in nodes for weight in node.weights.values()]
+        # A trainable norm is at the block's entrance, though it is often declared last.
+        entering = self._flowing or any(w.trainable and len(w.shape) == 1 for w in own)
+        self._flowing = entering or any(w.trainable for w in own)
+        candidates = [n for n in nodes if _ATTENTION.search(type(n.modules[-1]).__name__)]
+        inside = {n.path: [m for m in nodes if n.modules[-1] in m.modules] for n in candidates}
+        holders = [n for n in candidates if any(map(_matrices, inside[n.path]))]
+        innermost = [
+            n for n in holders if not any(n.modules[-1] in o.modules[:-1] for o in holders)
+        ]
+        first_layer: set[tuple[str, ...]] = set()
+        for attention in innermost:
+            first_layer |= self._add_attention(attention, inside[attention.path], entering)
+        for node in nodes:
+            is_first = node.path in first_layer and "lora_B" not in node.path
+            for weight in _matrices(node):
+                self._add_matrix(node, weight, entering if is_first else self._flowing)
+
+    def _add_attention(self, node: _Node, parts: list[_Node], entering: bool) -> set[Any]:
+        """Gives the paths of the projections that read the block's input."""
+        attention, depth = node.modules[-1], len(node.path)
+        if "cross" in ".".join(node.path).lower():
+            raise Uncountable("it has cross-attention")
+        named = [(p.path[depth], p) for p in parts if len(p.path) > depth and _matrices(p)]
+        inputs = [(name, part) for name, part in named if not _OUTPUT.fullmatch(name)]
+        plain = [(name, part) for name, part in named if len(part.path) == depth + 1]
+        if outputs := [part for name, part in plain if _OUTPUT.fullmatch(name)]:
+            weight = _matrices(outputs[0])[0]
+            width = weight.shape[0 if structure.is_a(outputs[0].modules[-1], "Conv1D") else 1]
+        elif values := [part for name, part in plain if name == "value"]:
+            weight = _matrices(values[0])[0]
+            width = weight.shape[0]
+        else:
+            raise Uncountable(f"the width of {type(attention).__name__} was not found")
+        # Latent attention has wider queries and keys than values.
+        query_size = getattr(attention, "qk_head_dim", getattr(attention, "q_head_dim", None))
+        value_size = getattr(attention, "v_head_dim", None)
+        ratio = query_size / value_size if query_size and value_size else 1
+
+        def needs_grad(letter: str) -> bool:
+            return entering or any(
+                w.trainable
+                and (
+                    letter in name.removeprefix("w")[:2]
+                    or not re.match("w?[qkv]", name)
+                    or "qkv" in name
+                )
+                for name, part in inputs
+                for w in part.weights.values()
+            )
+
+        query, key, value = map(needs_grad, "qkv")
+        flops = 2 * width * (ratio * (1 + query + key) + 1 + (query or key) + value)
+        self._terms[Term(True, True, sliding_window(attention), weight.local)] += flops
+        self._attention_layers += 1
+        return {part.path for _, part in inputs}
+
+    def _add_matrix(self, node: _Node, weight: Weight, input_needs_grad: bool) -> None:
+        size: float = weight.size
+        routed = next((i for i, part in enumerate(node.path) if _is_routed(part)), None)
+        if routed is not None:
+            size *= self._top_k(node) / _expert_count(node, weight, routed)
+        elif len(weight.shape) > 2:
+            raise Uncountable(f"{'.'.join(node.path)} is no plain matrix")
+        self._terms[Term(local=weight.local)] += (
+            2 * size * (1 + weight.trainable + input_needs_grad)
+        )
+
+    def _top_k(self, node: _Node) -> int:
+        for module in reversed(node.modules):
+            for holder in (module, *module.children(), vars(module).get("config")):
+                for name in _TOP_K:
+                    # A config's own top_k is the sampling one.
+                    is_sampling = name == "top_k" and not isinstance(holder, nn.Module)
+                    if not is_sampling and type(k := getattr(holder, name, None)) is int:
+                        return k
+        raise Uncountable("the number of experts for each token was not found")
+
+    def _add_loose(self, nodes: list[_Node]) -> None:
+        """What lies outside the layers: the head, and perhaps a pooler that sees few tokens."""
+        self._flowing |= any(
+            w.trainable and len(w.shape) == 1 and "norm" in type(n.modules[-1]).__name__.lower()
+            for n in nodes
+            for w in n.weights.values()
+        )
+        stack = sum(self._terms.values())
+        for node in nodes:
+            for weight in _matrices(node):
+                if any(map(_HEAD.fullmatch, node.path)) and "original_module" not in node.path:
+                    self._has_head = True
+                    self._add_matrix(node, weight, self._flowing)
+                elif 6 * weight.size > 0.002 * stack and "original_module" not in node.path:
+                    raise Uncountable(f"it is not known how often {'.'.join(node.path)} runs")
+
+
+def _is_routed(name: str) -> bool:
+    return "experts" in name and "shared" not in name
+
+
+def _expert_count(node: _Node, weight: Weight, routed: int) -> int:
+    if len(weight.shape) == 3:
+        return weight.shape[0]
+    for module in reversed(node.modules):
+        is_list = isinstance(module, nn.ModuleList | nn.ModuleDict)
+        if is_list and len(node.path) > routed + 1 and not hasattr(module, "default"):
+            return len(list(module.children()))
+        if isinstance(count := vars(module).get("num_local_experts"), int):
+            return count
+    raise Uncountable("the number of experts was not found")
+
+
+def _matrices(node: _Node) -> list[Weight]:
+    module = node.modules[-1]
+    if structure.is_embedding(module) or any("lora_embedding" in part for part in node.path):
+        return []
+    found = [w for name, w in node.weights.items() if len(w.shape) > 1 and "bias" not in name]
+    features = getattr(module, "out_features", None), getattr(module, "in_features", None)
+    if all(type(n) is int for n in features) and not list(module.children()):
+        # A quantised layer keeps its matrix packed, or in buffers beside its scales.
+        local = any(w.local for w in found)
+        if not local and [w.size for w in found] != [features[0] * features[1]]:  # type: ignore[operator]
+            return [Weight(features, False, id(module))]  # type: ignore[arg-type]
+    return found

@@ -1,0 +1,255 @@
+"""Follows each forward, and counts it into the step once a backward reaches it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from otel_train.capture import private, tokens
+from otel_train.capture.batches import Inputs, tensors_in
+from otel_train.capture.drafts import Activity, Draft, Forward
+from otel_train.capture.entries import Entries, Entry, Listener, autocast_dtype
+from otel_train.capture.flops.ledger import Call, Ledger
+from otel_train.capture.patches import Args, Kwargs, Patches
+from otel_train.capture.recorder import Recorder
+
+FORWARDS_BEFORE_WARNING = 200
+_MAX_OUTPUT_HOOKS = 16
+_MAX_PRESUMED = 4096
+
+
+class Forwards:
+    def __init__(self, recorder: Recorder, patches: Patches, ledger: Ledger) -> None:
+        self._recorder = recorder
+        self._ledger = ledger
+        guard = patches.guard
+        listener = Listener(guard(self._enter), guard(self._leave), guard(self._embed))
+        self.entries = Entries(patches, recorder.mailbox, listener)
+        self._on_gradient = guard(self._differentiate)
+        self._begin_count = guard(ledger.begin, "flops")
+        self._end_count = guard(ledger.end, "flops")
+        # Called as each training forward begins, and as it ends.
+        self.on_begin: Callable[[Call], object] = lambda _: None
+        self.on_end: Callable[[], object] = lambda: None
+        self._call: Call | None = None
+        self._resume: Activity | None = None
+        self._round: Forward | None = None
+        # Forwards whose output we could not hook: compiled, or inside a reentrant checkpoint.
+        self._presumed: list[Forward] = []
+        self._begun = 0
+        recorder.on_mail.update(
+            enter=self._mail_enter, leave=self._mail_leave, embed=self._embedded
+        )
+        recorder.on_step_end.append(guard(self._end_step))
+        patches.on_undo(self._abandon)
+
+    def _ignored(self) -> bool:
+        """Recomputation, or tracing of some kind, whose tensors are not a batch."""
+        return (
+            private.in_backward()
+            or self._ledger.busy
+            or is_compiling()
+            or private.jit_is_tracing()
+            or private.in_functorch()
+        )
+
+    def _enter(self, entry: Entry, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        recorder, call = self._recorder, self._call
+        if call is not None and call.entry is not entry:
+            return
+        if module is not entry.module() or self._ignored():
+            return
+        grad = torch.is_grad_enabled() or private.in_custom_function()
+        if grad:
+            recorder.thread = get_ident()
+        elif not recorder.on_training_thread():
+            return
+        if call is not None:  # it was interrupted, and its second hook never ran
+            self._abandon()
+        recorder.read_mail()
+        model = entry.model()
+        training = module.training if entry.whole or model is None else model.training
+        self._open(entry, training, grad, args, kwargs, traced=False)
+
+    def _mail_enter(self, index: int, training: bool, args: list[Any], kwargs: Kwargs) -> None:
+        if self._call is None:
+            self._open(self.entries.all[index], training, True, tuple(args), kwargs, traced=True)
+
+    def _open(
+        self, entry: Entry, training: bool, grad: bool, args: Args, kwargs: Kwargs, *, traced: bool
+    ) -> None:
+        # Hooks that Dynamo has traced must stay, or their going would recompile.
+        if not traced and self.entries.layers_hooked == entry.whole and (entry.whole or grad):
+            self.entries.hook_layers(not entry.whole)
+        forward = self._round
+        if entry.whole or forward is None or forward.lead is entry or forward.training != training:
+            forward = self._begin(entry, training, grad)
+        self._round = None if entry.whole else forward
+        self._call = call = Call(entry, forward, grad, traced)
+        if not traced:
+            self._resume = self._recorder.switch(forward)
+        # A frozen part that the script runs without gradients is still the step's work.
+        if grad or (training and not entry.whole and not forward.generating):
+            entry.called = True
+            call.args, call.kwargs = args, kwargs
+            call.inputs = Inputs(entry.names, args, kwargs)
+            self.on_begin(call)
+            self._begin_count(call)
+
+    def _begin(self, lead: Entry | None, training: bool, grad: bool) -> Forward:
+        forward = Forward(lead, training, grad)
+        if not grad:
+            forward.generating = any(f.f_code.co_name == "generate" for f in private.frames())
+        elif training and not self._recorder.steps:
+            self._begun += 1
+            if self._begun == FORWARDS_BEFORE_WARNING:
+                self._recorder.faults.warn_once(
+                    "no steps",
+                    f"{self._begun} training forwards have run and no optimizer step was seen. "
+                    "Call run.step() after each update of the model.",
+                )
+        return forward
+
+    def _embed(self, first: bool, module: nn.Module, args: Args, output: Any) -> None:
+        if not isinstance(output, Tensor) or self._ignored():
+            return
+        if not self._recorder.on_training_thread():
+            return
+        ids = args[0] if args and isinstance(args[0], Tensor) else None
+        shape = tuple(output.shape[:-1] if ids is None else ids.shape)
+        dtype = autocast_dtype(output.device.type) or output.dtype
+        self._recorder.read_mail()
+        if self._call is not None:
+            self._embedded(shape, dtype)
+        elif first and torch.is_grad_enabled():
+            # The script reached past every hooked module. Its tokens can still be counted.
+            forward = self._round = self._begin(None, module.training, True)
+            tokens.add_tokens(forward, [shape], batch_first=True)
+            forward.dtype = dtype
+            self._ledger.bypassed(forward, self.entries.all[0])
+            if not self._hook_outputs(forward, output):
+                self._presume(forward)
+
+    def _embedded(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        if self._call is not None:
+            self._call.embedded.append(shape)
+            self._call.forward.dtype = dtype
+
+    def _leave(self, entry: Entry, module: nn.Module, output: Any) -> None:
+        recorder = self._recorder
+        if recorder.mailbox.latest is not recorder.mailbox.empty and not self._ignored():
+            recorder.read_mail()
+        call = self._call
+        if call is None or call.entry is not entry or module is not entry.module():
+            return
+        if self._ignored() or not recorder.on_training_thread():
+            return
+        try:
+            if output is not None:  # None: the forward raised
+                self._finish(call)
+                if call.grad and not self._hook_outputs(call.forward, output):
+                    self._presume(call.forward)
+        finally:
+            self._abandon()
+        if call.grad:
+            self.on_end()
+
+    def _mail_leave(self, index: int) -> None:
+        call = self._call
+        if call is not None and call.entry is self.entries.all[index]:
+            try:
+                self._finish(call)
+                self._presume(call.forward)
+            finally:
+                self._abandon()
+            self.on_end()
+
+    def _abandon(self) -> None:
+        call, resume, self._call, self._resume = self._call, self._resume, None, None
+        if call is not None and call.watch is not None:
+            call.watch.stop()
+        if resume is not None:
+            self._recorder.switch(resume)
+
+    def _finish(self, call: Call) -> None:
+        entry, forward, inputs = call.entry, call.forward, call.inputs
+        if inputs is None:
+            return
+        if call.watch is not None:
+            call.watch.stop()
+        shapes = call.shapes = call.shapes or self._token_shapes(call, inputs)
+        stage = self._recorder.stage
+        if call.grad or forward.tokens is None:
+            if call.grad and not forward.grad:
+                forward.grad, forward.tokens = True, None  # those were a teacher's tokens
+            tokens.add_tokens(forward, shapes, batch_first=entry.batch_first)
+        if shapes and call.grad and len(inputs.tensors) > 1:
+            tokens.add_masks(forward, inputs, shapes, stage)
+            tokens.add_documents(forward, inputs, self._ledger.windows(entry), stage)
+        if forward.tokens is None and forward.samples is None:
+            forward.samples = inputs.rows()
+        self._end_count(call)
+
+    def _token_shapes(self, call: Call, inputs: Inputs) -> list[tokens.Shape]:
+        entry = call.entry
+        if entry.encoder_decoder and len(call.embedded) == 2:
+            return call.embedded
+        if not entry.whole and not entry.has_embedding:
+            return []
+        shapes = tokens.token_shapes(inputs, call.embedded, has_embedding=entry.has_embedding)
+        labels = inputs.named.get("labels")
+        if entry.encoder_decoder and "input_ids" in inputs.named and len(shapes) == 1:
+            shapes += [] if labels is None else [tuple(labels.shape)]
+        return shapes
+
+    def _hook_outputs(self, forward: Forward, output: Any) -> bool:
+        """False if a backward might reach this output without our hearing of it."""
+        if isinstance(output, Tensor):
+            outputs = [output]
+        else:
+            found: list[tuple[Any, Any]] = []
+            tensors_in(output, found)
+            outputs = [tensor for _, tensor in found if tensor.requires_grad]
+            # The first are the loss and logits; the last, the top layer's states.
+            del outputs[_MAX_OUTPUT_HOOKS // 2 : -_MAX_OUTPUT_HOOKS // 2]
+            if not found:
+                return False
+        hook = partial(self._on_gradient, forward)
+        for tensor in outputs:
+            # The base's node, since an in-place change to a view cuts the view's own node out.
+            if (node := private.base_of(tensor).grad_fn or tensor.grad_fn) is not None:
+                node.register_prehook(hook)
+        return torch.is_grad_enabled()
+
+    def _presume(self, forward: Forward) -> None:
+        presumed = self._presumed
+        # In eval mode only the last can be training's; earlier ones were eval with gradients on.
+        if presumed and (presumed[-1] is forward or not presumed[-1].training):
+            presumed.pop()
+        if len(presumed) < _MAX_PRESUMED:
+            presumed.append(forward)
+
+    def _differentiate(self, forward: Forward, _: Any = None) -> None:
+        recorder = self._recorder
+        recorder.reached = recorder.worked = recorder.sighted = True
+        if not forward.differentiated:
+            forward.differentiated = True
+            recorder.draft.forwards.append(forward)
+
+    def before_backward(self) -> None:
+        self._round = None
+        if self._presumed:
+            for forward in self._presumed:
+                self._differentiate(forward)
+            self._presumed.clear()
+
+    def _end_step(self, draft: Draft) -> None:
+        if self._call is not None and not private.in_backward():
+            self._abandon()
+        self.before_backward()

@@ -1,0 +1,1 @@
+"""Finds the rank's place on each parallel axis, with no collective."""

@@ -1,0 +1,46 @@
+"""Device meshes and process groups as lists of ranks, and the roles that their names imply."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import torch.distributed as dist
+
+Group = tuple[int, ...]
+
+_SPELLINGS = {
+    "dp": "dp ddp fsdp hsdp data batch replicate replica shard zero dpshard dpreplicate",
+    "tp": "tp tensor model mp tensormodel",
+    "pp": "pp pipe pipeline stage stages pipelinemodel",
+    "cp": "cp context ring ulysses",
+    "ep": "ep expert experts expertmodel",
+}
+_ROLES = {word: role for role, words in _SPELLINGS.items() for word in words.split()}
+
+
+def role_of(name: str) -> str | None:
+    """None also for "sp", which is tensor parallelism to some and context parallelism to others."""
+    return _ROLES.get(re.sub(r"parallel(ism)?|[^a-z]", "", name.lower()))
+
+
+def world() -> tuple[int, int] | None:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return None
+
+
+def ranks_of(group: Any) -> Group:
+    return tuple(dist.get_process_group_ranks(group or dist.group.WORLD))
+
+
+def axes_of(mesh: Any) -> list[tuple[str, Group]]:
+    """Each axis's name, and the ranks along it through this one."""
+    place = mesh.get_coordinate()
+    if place is None:
+        return []
+    names = mesh.mesh_dim_names or [""] * mesh.ndim
+    return [
+        (name, tuple(mesh.mesh[(*place[:dim], slice(None), *place[dim + 1 :])].tolist()))
+        for dim, name in enumerate(names)
+    ]

@@ -1,0 +1,119 @@
+"""The step's loss: what `backward` was called on, with loss scaling undone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from otel_train.capture import private
+from otel_train.capture.drafts import Activity, Draft
+from otel_train.capture.forwards import Forwards
+from otel_train.capture.late import Scalar, value_of
+from otel_train.capture.patches import RAISED, Args, Kwargs, Patches, argument
+from otel_train.capture.recorder import Recorder
+
+_MAX_TERMS = 65536
+
+
+class Loss:
+    """A step's loss in parts, some of which may still be on the device."""
+
+    def __init__(self) -> None:
+        self.terms: list[tuple[Scalar, Scalar]] = []  # value and weight
+        self.scale: Scalar = None
+        # A trainer gave its own unscaled losses, so those that reach backward are ignored.
+        self.declared = False
+
+    def value(self) -> float | None:
+        total = 0.0
+        for term, weight in self.terms:
+            number, factor = value_of(term), value_of(weight)
+            if number is None or factor is None:
+                return None
+            total += number * factor
+        scale = 1.0 if self.declared or self.scale is None else value_of(self.scale)
+        return total / scale if self.terms and scale else None
+
+
+class Losses:
+    def __init__(self, recorder: Recorder, patches: Patches, forwards: Forwards) -> None:
+        self._recorder = recorder
+        self._forwards = forwards
+        self.loss = Loss()
+        self.in_backward = False
+        # While True, a closure is being evaluated again, and its first value stands.
+        self.repeating = False
+        self.on_backward_end: list[Callable[[], object]] = []
+        self._scale: Scalar = None
+        signal = "loss"
+        patches.wrap(torch.autograd, "backward", signal, before=self.begin, after=self.end)
+        recorder.on_step_end.append(self._end_step)
+
+    def scaled_by(self, scale: Any) -> None:
+        """Every backward of ours in this step is on a loss multiplied by `scale`."""
+        if self._scale is None and scale is not None:
+            self._scale = self._recorder.stage(scale)
+
+    def declare(self, value: Any, weight: float) -> None:
+        if not self.loss.declared:
+            self.loss.declared, self.loss.terms = True, []
+        if value is not None:
+            self._add(value, weight)
+
+    def discard(self) -> None:
+        """The gradients so far were thrown away, so their loss is not this step's."""
+        self.loss.terms = []
+
+    def begin(self, args: Args, kwargs: Kwargs) -> tuple[Activity, Any, Any] | None:
+        if self.in_backward or private.in_backward():  # a reentrant checkpoint's own backward
+            return None
+        recorder = self._recorder
+        recorder.thread = get_ident()
+        recorder.read_mail()
+        recorder.reached = False
+        self._forwards.before_backward()
+        self.in_backward = True
+        roots, weights = (
+            argument(args, kwargs, 0, "tensors"),
+            argument(args, kwargs, 1, "grad_tensors"),
+        )
+        return recorder.hold("backward"), roots, weights
+
+    def end(self, token: tuple[Activity, Any, Any] | None, result: Any) -> None:
+        if token is None:
+            return
+        recorder, (previous, roots, weights) = self._recorder, token
+        self.in_backward = False
+        recorder.release(previous)
+        if result is RAISED:
+            return
+        if recorder.reached or not recorder.sighted:
+            if not self.repeating and not self.loss.declared:
+                self._add_roots(roots, weights)
+            for finish in self.on_backward_end:
+                finish()
+        elif not recorder.worked:
+            self._scale = None  # it was another model's
+
+    def _add_roots(self, roots: Any, weights: Any) -> None:
+        roots = roots if isinstance(roots, (tuple, list)) else (roots,)
+        weights = weights if isinstance(weights, (tuple, list)) else (weights,) * len(roots)
+        for root, weight in zip(roots, weights, strict=False):
+            # Anything larger is an activation, as in a pipeline stage before the last.
+            if isinstance(root, Tensor) and root.numel() == 1:
+                self._add(root, 1.0 if weight is None else weight)
+
+    def _add(self, value: Any, weight: Any) -> None:
+        terms, stage = self.loss.terms, self._recorder.stage
+        if len(terms) < _MAX_TERMS:
+            terms.append((stage(value), stage(weight)))
+        else:
+            terms[-1] = None, None
+
+    def _end_step(self, draft: Draft) -> None:
+        self.loss.scale, self._scale = self._scale, None
+        draft.loss, self.loss = self.loss, Loss()

@@ -1,0 +1,161 @@
+"""A model's structure, seen through wrappers and sharding."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from otel_train.capture import private
+
+# Wrappers that add nothing to the model's own work, and the attribute that holds the model.
+_WRAPPERS = {
+    "OptimizedModule": "_orig_mod",
+    "DistributedDataParallel": "module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+    "DeepSpeedEngine": "module",
+    "_FabricModule": "_original_module",
+    "_BaseDataParallel": "module",
+    "Float16Module": "module",
+}
+_NOT_TOKENS = re.compile(
+    r"pos|wpe|pe$|type|segment|relative|rel_|bias|class|label|time|patch", re.I
+)
+_TOKENS = re.compile(r"tok|wte|word|vocab|src|tgt|source|target|shared", re.I)
+
+
+class Weight(NamedTuple):
+    """A parameter as it is before sharding and packing."""
+
+    shape: tuple[int, ...]
+    trainable: bool
+    key: Hashable  # the same for tied weights
+    # Cut across the tensor-parallel ranks by a library that keeps plain tensors.
+    local: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+Weights = dict[int, dict[str, Weight]]  # by the id of the owning module, then by name
+
+
+def is_a(value: object, *class_names: str) -> bool:
+    """isinstance, for classes of packages that we must not import."""
+    return any(cls.__name__ in class_names for cls in type(value).__mro__)
+
+
+def inside(module: nn.Module) -> nn.Module | None:
+    for cls in type(module).__mro__:
+        if cls.__name__ in _WRAPPERS:
+            inner = getattr(module, _WRAPPERS[cls.__name__], None)
+            return inner if isinstance(inner, nn.Module) else None
+    return None
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    while (inner := inside(module)) is not None:
+        module = inner
+    return module
+
+
+def original_class(module: nn.Module) -> type[nn.Module]:
+    """The class that the script wrote, which `fully_shard` replaces with a subclass."""
+    return next(
+        cls
+        for cls in type(module).__mro__
+        if issubclass(cls, nn.Module) and not hasattr(cls, "_get_fsdp_state")
+    )
+
+
+def adapted(module: nn.Module) -> nn.Module | None:
+    """The model inside a PEFT model."""
+    found = module.get_base_model() if is_a(module, "PeftModel") else None  # type: ignore[operator]
+    return found if isinstance(found, nn.Module) else None
+
+
+def name_of(module: nn.Module) -> str:
+    return original_class(adapted(module) or module).__name__
+
+
+def is_embedding(module: nn.Module) -> bool:
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        return True
+    return type(module).__name__.endswith("Embedding") and hasattr(module, "num_embeddings")
+
+
+def token_embeddings(model: nn.Module) -> list[nn.Module]:
+    """The embeddings that the model's tokens go through: two in an encoder-decoder."""
+    candidates = [
+        (name, module)
+        for name, module in model.named_modules()
+        if is_embedding(module)
+        and not isinstance(module, nn.EmbeddingBag)
+        and not _NOT_TOKENS.search(_own_name(name))
+    ]
+    named = [module for name, module in candidates if _TOKENS.search(_own_name(name))]
+    if named or len(candidates) < 2:
+        return named or [module for _, module in candidates]
+    # Unnamed tables of positions come after the tokens' by custom.
+    sides = [module for name, module in candidates if re.search("(en|de)c(oder)?[._]", name)]
+    return sides if len(sides) == 2 else [candidates[0][1]]
+
+
+def _own_name(path: str) -> str:
+    wrappers = ("base_layer", "original_module", "modules_to_save", "default", *_WRAPPERS.values())
+    return next((part for part in reversed(path.split(".")) if part not in wrappers), "")
+
+
+def is_local_shard(weight: Any, owner: nn.Module | None) -> bool:
+    if hasattr(weight, "placements"):
+        return False
+    if hasattr(weight, "tensor_model_parallel"):
+        return bool(weight.tensor_model_parallel)
+    return len(weight.shape) > 1 and bool(
+        re.search(r"Parallel\w*(Linear|Embedding)", type(owner).__name__)
+    )
+
+
+def weights(modules: Iterable[nn.Module]) -> Weights:
+    found: Weights = {}
+    flats: dict[int, torch.Tensor] = {}
+    for model in modules:
+        for module in model.modules():
+            if (flat := private.flat_parameter(module)) is not None:
+                flats[id(flat)] = flat
+            for name, parameter in private.parameter_table(module).items():
+                if is_a(parameter, "FlatParameter"):
+                    flats[id(parameter)] = parameter
+                elif parameter is not None and not nn.parameter.is_lazy(parameter):
+                    local = is_local_shard(parameter, module)
+                    weight = Weight(
+                        _shape(parameter), parameter.requires_grad, id(parameter), local
+                    )
+                    found.setdefault(id(module), {})[name] = weight
+    for flat in flats.values():
+        for owner, name, shape, index in private.flattened(flat):
+            own = found.setdefault(id(owner), {})
+            trainable = own[name].trainable if name in own else flat.requires_grad
+            own[name] = Weight(tuple(shape), trainable, (id(flat), index))
+    return found
+
+
+def _shape(parameter: torch.Tensor) -> tuple[int, ...]:
+    """DeepSpeed's ZeRO-3 empties a parameter, and bitsandbytes packs two values in a byte."""
+    packed = getattr(getattr(parameter, "quant_state", None), "shape", None)
+    return tuple(getattr(parameter, "ds_shape", None) or packed or parameter.shape)
+
+
+def count_parameters(modules: list[nn.Module], tp_size: int) -> tuple[int | None, int | None]:
+    """All parameters and the trainable ones; unknown while a lazy module has yet to run."""
+    if any(nn.parameter.is_lazy(p) for module in modules for p in module.parameters()):
+        return None, None
+    distinct = {w.key: w for own in weights(modules).values() for w in own.values()}.values()
+    sizes = [(w.size * (tp_size if w.local else 1), w.trainable) for w in distinct]
+    return sum(size for size, _ in sizes), sum(size for size, trainable in sizes if trainable)

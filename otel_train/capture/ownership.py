@@ -1,0 +1,91 @@
+"""Tells the optimizers and gradients of our model from those of another."""
+
+from __future__ import annotations
+
+import enum
+import gc
+import weakref
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from otel_train.capture import private
+
+
+class Role(enum.Enum):
+    FOREIGN = enum.auto()
+    PART = enum.auto()  # holds some of our trainable parameters
+    WHOLE = enum.auto()  # holds them all
+    MASTER = enum.auto()  # holds copies of them, as mixed-precision optimizers do
+
+
+class Ownership:
+    def __init__(self, models: list[nn.Module]) -> None:
+        self._models = [weakref.ref(model) for model in models]
+        self._roles: weakref.WeakKeyDictionary[Any, tuple[Role, int]] = weakref.WeakKeyDictionary()
+        self._parameters: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._trainable = 0
+        self._strangers: dict[int, weakref.ref[Any]] = {}
+        self._seen_owner = False
+        self.has_master = False
+
+    def models(self) -> list[nn.Module]:
+        return [model for ref in self._models if (model := ref()) is not None]
+
+    def _refresh(self) -> None:
+        # Wrapping with FSDP, or adding adapters, replaces and adds parameters.
+        own = {id(p): p for model in self.models() for p in model.parameters()}
+        self._trainable = sum(p.requires_grad for p in own.values())
+        self._parameters.update(own)
+        for model in self.models():
+            for module in model.modules():
+                if (flat := private.flat_parameter(module)) is not None:
+                    self._parameters[id(flat)] = flat
+
+    def owns(self, parameter: Any) -> bool:
+        if id(parameter) in self._parameters:
+            return True
+        stranger = self._strangers.get(id(parameter))
+        if stranger is None or stranger() is not parameter:
+            self._refresh()
+            if len(self._strangers) > 4096:
+                self._strangers.clear()
+            self._strangers[id(parameter)] = weakref.ref(parameter)
+        return id(parameter) in self._parameters
+
+    def role(self, optimizer: Optimizer) -> Role:
+        known = self._roles.get(optimizer)
+        if known is None or known[1] != len(optimizer.param_groups):
+            known = self._roles[optimizer] = self._classify(optimizer), len(optimizer.param_groups)
+        return Role.FOREIGN if known[0] is Role.MASTER and self._seen_owner else known[0]
+
+    def _classify(self, optimizer: Optimizer) -> Role:
+        held = [p for group in optimizer.param_groups for p in group["params"]]
+        if not held or not self.models():
+            return Role.FOREIGN
+        self.owns(held[0])
+        if own := sum(id(p) in self._parameters and p.requires_grad for p in held):
+            self._seen_owner, self.has_master = True, False
+            return Role.WHOLE if own >= self._trainable else Role.PART
+        if any(id(p) in self._parameters for p in held):
+            return Role.PART
+        largest = max(held, key=lambda p: p.numel())
+        # A few loose numbers, such as a learned temperature, are no copy of a model.
+        if self._seen_owner or largest.numel() < 2 or _belongs_to_a_module(largest):
+            return Role.FOREIGN
+        self.has_master = True
+        return Role.MASTER
+
+
+def _belongs_to_a_module(parameter: Any) -> bool:
+    """Two scans of the heap, so only for an optimizer that steps before any of ours has."""
+    if not isinstance(parameter, nn.Parameter):
+        return False
+    if hasattr(parameter, "_param_infos") or hasattr(parameter, "placements"):
+        return True
+    tables = {id(holder) for holder in gc.get_referrers(parameter) if isinstance(holder, dict)}
+    return any(
+        issubclass(type(candidate), nn.Module) and id(vars(candidate).get("_parameters")) in tables
+        for candidate in gc.get_objects()
+    )

@@ -1,0 +1,209 @@
+"""torch's private names that capture calls, each looked up here and nowhere else.
+
+Those that it wraps go through `Patches.wrap`. Where a name is missing, its one signal is lost.
+tests/capture/test_private.py fails when one goes. Tried on torch 2.13.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+
+missing: list[str] = []
+
+
+def _find(path: str, fallback: Any = None) -> Any:
+    found: Any = torch
+    for name in path.split("."):
+        if (found := getattr(found, name, None)) is None:
+            missing.append(f"torch.{path}")
+            return fallback
+    return found
+
+
+_graph_task_id: Callable[[], int] = _find("_C._current_graph_task_id", lambda: -1)
+_forward_ad_enabled: Callable[[], bool] = _find("_C._is_fwd_grad_enabled", lambda: True)
+in_functorch: Callable[[], bool] = _find("_C._are_functorch_transforms_active", lambda: False)
+jit_is_tracing: Callable[[], bool] = _find("_C._is_tracing", lambda: False)
+_eval_frame = _find("_C._dynamo.eval_frame")
+_mode_count: Callable[[], int] | None = _find("_C._len_torch_function_stack")
+_pop_mode = _find("_C._pop_torch_function_stack")
+_push_mode = _find("_C._push_on_torch_function_stack")
+_mode_at = _find("_C._get_function_stack_at")
+can_use_modes = None not in (_mode_count, _pop_mode, _push_mode, _mode_at)
+
+HOOK_TABLES = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+)
+# Every function from torch.compile calls this one, with Dynamo's callback, before it runs.
+COMPILE_ENTRY = ("torch._dynamo.eval_frame", "_maybe_set_eval_frame")
+
+
+def in_backward() -> bool:
+    return _graph_task_id() != -1
+
+
+def in_custom_function() -> bool:
+    """Inside an autograd.Function's forward, which unlike no_grad turns forward AD off too."""
+    return not _forward_ad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def skip_frames(function: Callable[..., Any], *, callees: bool) -> None:
+    """Keep Dynamo from compiling `function` as a frame of its own, and perhaps what it calls."""
+    if hasattr(_eval_frame, "set_code_exec_strategy"):
+        action = _eval_frame._FrameAction
+        strategy = _eval_frame._FrameExecStrategy(
+            action.SKIP, action.SKIP if callees else action.DEFAULT
+        )
+        _eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    elif hasattr(_eval_frame, "skip_code"):
+        _eval_frame.skip_code(function.__code__)
+
+
+def without_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, safe to call from compiled code: nothing that it runs is compiled."""
+    skip_frames(function, callees=True)
+    if hasattr(_eval_frame, "set_code_exec_strategy") or _eval_frame is None:
+        return function
+
+    def older_torch(*args: Any) -> Any:
+        callback = _eval_frame.set_eval_frame(None)
+        try:
+            return function(*args)
+        finally:
+            _eval_frame.set_eval_frame(callback)
+
+    skip_frames(older_torch, callees=True)
+    return older_torch
+
+
+def allowing_side_effects(function: Callable[..., None], *args: Any) -> None:
+    """For traced code: a write inside a compiled checkpoint() would otherwise break the graph."""
+    utils = torch._dynamo.utils
+    if hasattr(utils, "_disable_side_effect_safety_checks_for_current_subtracer"):
+        utils._disable_side_effect_safety_checks_for_current_subtracer(function, *args)
+    else:
+        function(*args)
+
+
+def remove_mode(mode: object) -> None:
+    """Take a function mode off this thread's stack, wherever in it the mode is."""
+    if _mode_count is None or not any(_mode_at(i) is mode for i in range(_mode_count())):
+        return
+    above = []
+    while (top := _pop_mode()) is not mode:
+        above.append(top)
+    for other in reversed(above):
+        _push_mode(other)
+
+
+def frames() -> Iterator[FrameType]:
+    """The caller's stack, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def under_compile() -> bool:
+    """Whether the caller runs, untraced, below a function from torch.compile."""
+    return any(
+        "callback" in frame.f_code.co_freevars
+        and frame.f_globals.get("__name__") == COMPILE_ENTRY[0]
+        for frame in frames()
+    )
+
+
+def module_of(frame: FrameType) -> torch.nn.Module | None:
+    """The module that the frame is calling, if it is a frame of Module.__call__."""
+    return frame.f_locals.get("self") if frame.f_code.co_name == "_call_impl" else None
+
+
+def running_modules() -> list[torch.nn.Module]:
+    """The modules whose calls are in progress on this thread, innermost first."""
+    return [module for frame in frames() if (module := module_of(frame)) is not None]
+
+
+def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own parameters, as the live dict that FSDP and others swap them in."""
+    return module._parameters
+
+
+def is_compiled_in_place(module: torch.nn.Module) -> bool:
+    return getattr(module, "_compiled_call_impl", None) is not None
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or itself."""
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's shard, without the autograd node or the wait that `to_local` may add."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def unfinished_collective(tensor: torch.Tensor) -> bool:
+    """Whether reading the tensor would wait for a functional collective."""
+    return type(tensor).__name__ == "AsyncCollectiveTensor" and not vars(tensor).get("completed")
+
+
+def root_mesh(mesh: Any) -> Any:
+    if hasattr(mesh, "_get_root_mesh"):
+        return mesh._get_root_mesh()
+    registry = sys.modules["torch.distributed.device_mesh"]._mesh_resources
+    if hasattr(registry, "get_root_mesh"):
+        return registry.get_root_mesh(mesh)
+    return registry.get_parent_mesh(mesh) or mesh
+
+
+def process_groups() -> list[Any]:
+    """The groups that this rank belongs to, oldest first."""
+    if not torch.distributed.is_available():
+        return []
+    return list(getattr(torch.distributed.distributed_c10d._world, "pg_map", ()))
+
+
+def fsdp2_groups(module: torch.nn.Module) -> list[Any]:
+    """The parameter groups that `fully_shard` made for this very module."""
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return []
+    state = module._get_fsdp_state()  # type: ignore[operator]
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+def flattened(parameter: torch.Tensor) -> Iterator[tuple[torch.nn.Module, str, Any, int]]:
+    """What an FSDP1 flat parameter holds: each owner, name and shape, and an index for ties."""
+    flat: Any = parameter
+    places = [(info.module, info.param_name) for info in flat._param_infos]
+    for index, (place, shape) in enumerate(zip(places, flat._shapes, strict=True)):
+        yield *place, shape, index
+    for tie in flat._shared_param_infos:
+        index = places.index((tie.prim_module, tie.prim_param_name))
+        yield tie.module, tie.param_name, flat._shapes[index], index
+
+
+def flat_parameter(module: torch.nn.Module) -> torch.Tensor | None:
+    """An FSDP1 wrapper's flat parameter."""
+    return getattr(vars(module).get("_handle"), "flat_param", None)
+
+
+def loss_scale_of(scaler: Any) -> torch.Tensor | None:
+    """GradScaler's scale as a tensor: `get_scale` would wait for the device."""
+    return getattr(scaler, "_scale", None)
+
+
+def fake_tensor_mode() -> Any:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)

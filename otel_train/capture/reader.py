@@ -1,0 +1,105 @@
+"""Empties the recorder's queue into frozen records, from any one thread at a time."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from time import perf_counter
+
+from otel_train.capture.drafts import Draft, Forward, Mark, Scalars
+from otel_train.capture.late import value_of
+from otel_train.capture.recorder import Recorder
+from otel_train.capture.shares import Accountant
+from otel_train.capture.timeline import Timeline
+from otel_train.records import PAUSE_PHASES, Progress, Record, ScalarRecord
+
+# The first step waits this long, in case a first run.step() has values to add to it.
+_FIRST_STEP_GRACE_SECONDS = 1.0
+_MAX_CARRIED = 65536
+
+
+def _step_part(seconds: dict[str, float]) -> float:
+    return sum(length for phase, length in seconds.items() if phase not in PAUSE_PHASES)
+
+
+class Reader:
+    def __init__(
+        self, recorder: Recorder, accountant: Accountant, is_training: Callable[[], bool]
+    ) -> None:
+        self._recorder = recorder
+        self._accountant = accountant
+        self._is_training = is_training
+        self._timeline = Timeline()
+        self._phase_seconds: Counter[str] = Counter()
+        self._read_until = recorder.started_at
+        self._warm_up = True
+        # Of the step in progress, from the stretches that were cut off it.
+        self._forwards: list[Forward] = []
+        self._step_seconds = 0.0
+
+    def records(self, *, patient: bool = False) -> Iterator[Record]:
+        queue = self._recorder.queue
+        for _ in range(len(queue)):
+            item = queue[0]
+            if not item.ready:
+                return
+            is_first = isinstance(item, Draft) and item.number == 1 == self._recorder.steps
+            if patient and is_first and perf_counter() - item.ended_at < _FIRST_STEP_GRACE_SECONDS:  # type: ignore[attr-defined]
+                return
+            queue.popleft()
+            if isinstance(item, Scalars):
+                values = {name: value_of(value) for name, value in item.values.items()}
+                known = {name: value for name, value in values.items() if value is not None}
+                yield ScalarRecord(item.kind, item.global_step, known)
+            elif isinstance(item, Draft):
+                yield from self._fold(item)
+
+    def _fold(self, draft: Draft) -> Iterator[Record]:
+        seconds = self._timeline.split(draft.marks, draft.ended_at, warm_up=self._warm_up)
+        self._phase_seconds.update(seconds)
+        self._read_until = draft.ended_at
+        self._step_seconds += _step_part(seconds)
+        if len(self._forwards) < _MAX_CARRIED:
+            self._forwards += draft.forwards
+        if draft.number is None:
+            return
+        forwards, self._forwards = self._forwards, []
+        step_seconds = self._step_seconds if draft.timed and not self._warm_up else None
+        self._step_seconds, self._warm_up = 0.0, False
+        yield self._accountant.record(draft, forwards, self._recorder.facts, step_seconds)
+
+    def progress(self, now: float) -> Progress:
+        recorder = self._recorder
+        current = recorder.draft  # before the queue, which it may join at any moment
+        drafts = [item for item in recorder.queue.copy() if isinstance(item, Draft)]
+        if current not in drafts and current.marks[0][0] >= self._read_until:
+            drafts.append(current)
+        timeline, warm_up = Timeline(self._timeline.pause), self._warm_up
+        seconds, open_seconds = Counter(self._phase_seconds), self._step_seconds
+        pausing = not self._is_training()
+        phase = "startup" if warm_up else "other"
+        for draft in drafts:
+            is_open = draft is current and draft.number is None
+            marks = _as_seen_now(draft.marks) if is_open else draft.marks
+            end = now if is_open else draft.ended_at
+            split = timeline.split(marks, end, warm_up=warm_up, pausing=pausing and is_open)
+            seconds.update(split)
+            open_seconds += _step_part(split)
+            if draft.number is not None:
+                warm_up, open_seconds = False, 0.0
+            activity = marks[-1][1]
+            phase = activity.phase if isinstance(activity, Forward) else activity
+        if phase in ("other", "data") and pausing and timeline.pause:
+            phase = timeline.pause
+        if warm_up and phase not in PAUSE_PHASES:
+            phase = "startup"
+        return Progress(phase, seconds, open_seconds, recorder.last_checkpoint_at)
+
+
+def _as_seen_now(marks: list[Mark]) -> list[Mark]:
+    """A step's only forward, in eval mode with gradients on, may yet prove to be training."""
+    marks = marks.copy()
+    forwards = [activity for _, activity in marks if isinstance(activity, Forward)]
+    if forwards and forwards[0].grad and forwards[0] is forwards[-1]:
+        return [(at, "forward" if isinstance(what, Forward) else what) for at, what in marks]
+    return marks

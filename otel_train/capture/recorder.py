@@ -1,0 +1,197 @@
+"""The state that the training thread's hooks share. A step takes no lock and does no I/O."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from threading import RLock, get_ident
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from otel_train.capture import device as devices
+from otel_train.capture import private
+from otel_train.capture.drafts import Activity, Draft, Item, Scalars
+from otel_train.capture.late import Batch, LateReader, Scalar
+from otel_train.capture.traced import Mailbox
+from otel_train.faults import Faults
+from otel_train.records import Facts
+
+MAX_MARKS = 1024
+MAX_QUEUE = 1024
+MAX_WAITING = 512
+
+
+class Recorder:
+    def __init__(self, facts: Facts, faults: Faults) -> None:
+        self.facts = facts
+        self._learning = RLock()
+        self.faults = faults
+        self.started_at = perf_counter()
+        self.activity: Activity = "other"
+        self.draft = Draft((self.started_at, "other"))
+        self.queue: deque[Item] = deque()
+        self.steps = 0
+        self.last_checkpoint_at: float | None = None
+        self.thread = get_ident()
+        # While above 0 the phase stays as it is: inside run.phase, a checkpoint or a backward.
+        self.held = 0
+        # Whether the backward in progress has reached our model; whether any has in this step;
+        # and whether any ever has. Until then every backward is taken to be ours.
+        self.reached = self.worked = self.sighted = False
+        self.mailbox = Mailbox()
+        self.on_mail: dict[str, Callable[..., object]] = {}
+        self.on_step_end: list[Callable[[Draft], object]] = []
+        # Called when the queue is full, to have the training thread empty it and lose nothing.
+        self.on_full: Callable[[], object] = lambda: None
+        self._readers: dict[torch.device, LateReader | None] = {}
+        self._waiting: deque[Item] = deque()
+        self._abandoned: deque[Batch] = deque()
+
+    def learn(self, **facts: Any) -> None:
+        with self._learning:  # a few times a run, from either thread
+            self.facts = replace(self.facts, **facts)
+
+    def on_training_thread(self) -> bool:
+        return get_ident() == self.thread
+
+    def switch(self, activity: Activity) -> Activity:
+        """Start an activity, and give the one that it interrupts."""
+        previous = self.activity
+        if self.held:
+            return previous
+        self.activity = activity
+        marks = self.draft.marks
+        marks.append((perf_counter(), activity))
+        # Not within a gap, if it can be helped: the gap's phase depends on what ends it.
+        if len(marks) > MAX_MARKS and (previous.__class__ is not str or len(marks) > 2 * MAX_MARKS):
+            self._cut()
+        if self._waiting:
+            self.poll()
+        return previous
+
+    def hold(self, activity: Activity) -> Activity:
+        previous = self.switch(activity)
+        self.held += 1
+        return previous
+
+    def release(self, previous: Activity) -> None:
+        self.held = max(self.held - 1, 0)
+        self.switch(previous)
+
+    def read_mail(self) -> None:
+        """Act on what hooks posted from compiled code."""
+        mailbox = self.mailbox
+        if mailbox.latest is mailbox.empty and not mailbox.evaluated:
+            return
+        entries = mailbox.take()
+        evaluated, mailbox.evaluated = mailbox.evaluated, False
+        trained = any(entry.kind == "enter" for entry in entries)
+        # Compiled code has no clock. The time since the last mark is as near as we can get.
+        if self.activity == "other" and (evaluated or trained):
+            self.draft.marks[-1] = self.draft.marks[-1][0], "eval" if evaluated else "forward"
+            self.switch("other")
+        for entry in entries:
+            if evaluated and entry.kind == "enter":
+                self.draft.timed = False
+            self.on_mail[entry.kind](*entry.payload)
+
+    def end_step(self) -> Draft:
+        draft = self.draft
+        for finish in self.on_step_end:
+            finish(draft)
+        self.steps += 1
+        self.worked = False
+        draft.number = self.steps
+        draft.global_step = self.facts.step_offset + self.steps
+        self._hand_over()
+        return draft
+
+    def _cut(self) -> None:
+        """Hand over the time so far, and keep what is known of the step."""
+        step = self.draft
+        self.draft = stretch = Draft(step.marks[0])
+        stretch.marks, stretch.forwards = step.marks, step.forwards
+        self._hand_over()
+        step.marks, step.forwards = self.draft.marks, self.draft.forwards
+        self.draft = step
+
+    def _hand_over(self) -> None:
+        draft = self.draft
+        draft.ended_at = now = perf_counter()
+        self.draft = Draft((now, self.activity))
+        self.submit(draft)
+
+    def submit_scalars(self, kind: str, values: dict[str, Scalar], step: int | None = None) -> None:
+        step = self.facts.step_offset + self.steps if step is None else step
+        self.submit(Scalars(kind, step, values))
+
+    def submit(self, item: Item) -> None:
+        self.await_values(item)
+        self.queue.append(item)
+        if len(self.queue) > MAX_QUEUE:
+            self.on_full()
+
+    def await_values(self, item: Item) -> None:
+        """Hold the item back until every device value staged so far has arrived."""
+        batches = [b for reader in self._readers.values() if reader and (b := reader.fence())]
+        if batches or self._waiting:
+            item.batches += tuple(batches)
+            if item.ready:
+                item.ready = False
+                self._waiting.append(item)
+            self.poll()
+
+    def poll(self) -> bool:
+        """Collect the device values that have arrived. True if none is outstanding."""
+        while self._abandoned and self._abandoned[0].reader.collect(self._abandoned[0]):
+            self._abandoned.popleft()
+        while self._waiting:
+            item = self._waiting[0]
+            item.batches = tuple(b for b in item.batches if not b.reader.collect(b))
+            if item.batches:
+                if len(self._waiting) <= MAX_WAITING:
+                    return False
+                self._abandoned += item.batches
+                message = "the device is too far behind the host; some step values are dropped."
+                self.faults.report("device", "backlog", message)
+            item.ready = True
+            self._waiting.popleft()
+        return True
+
+    def give_up_waiting(self) -> None:
+        while self._waiting:
+            self._waiting.popleft().ready = True
+
+    def reader(self, device: torch.device) -> LateReader | None:
+        if device not in self._readers:
+            opened = devices.open_device(device)
+            if opened is not None and opened.capturing():
+                return None
+            self._readers[device] = None if opened is None else LateReader(opened)
+        return self._readers[device]
+
+    def stage(self, value: Any) -> Scalar:
+        """A number, or a one-element tensor's value, without waiting for any device."""
+        if not isinstance(value, torch.Tensor):
+            return float(value)
+        if type(value) is not torch.Tensor:
+            if any(not placement.is_replicate() for placement in getattr(value, "placements", ())):
+                return None  # only a collective could make the whole of it
+            value = private.local_part(value)
+            if private.unfinished_collective(value):
+                return None
+        device = value.device
+        if (reader := self.reader(device)) is not None:
+            return reader.stage(value.detach())
+        if device.type == "cpu":
+            return float(value.item())
+        if device.type not in ("meta", "cuda", "xpu"):
+            self.faults.unknown(
+                "loss",
+                f"No loss: {device.type} tensors cannot be read without a sync. "
+                "Pass a float to run.record(loss=...).",
+            )
+        return None

@@ -1,0 +1,145 @@
+"""Makes a step's record: this rank's share of the work, so that shares add up over the job."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from otel_train.capture.drafts import Draft, Forward
+from otel_train.capture.flops.work import Count, Term
+from otel_train.capture.late import value_of
+from otel_train.capture.peak import PeakFinder
+from otel_train.faults import Faults
+from otel_train.records import Facts, Layout, StepRecord
+from otel_train.settings import Settings
+
+
+def _sum(values: Iterable[float | None]) -> float | None:
+    """Unknown if any part is, or if there is none."""
+    parts = list(values)
+    return None if not parts or None in parts else sum(part or 0 for part in parts)
+
+
+def _share(amount: float | None, ranks: int) -> float | None:
+    return None if amount is None else amount / ranks
+
+
+class Accountant:
+    def __init__(self, settings: Settings, faults: Faults, peaks: PeakFinder) -> None:
+        self._settings = settings
+        self._faults = faults
+        self._peaks = peaks
+        self._has_tokens = False
+
+    def record(
+        self, draft: Draft, forwards: list[Forward], facts: Facts, step_seconds: float | None
+    ) -> StepRecord:
+        given = {name: value_of(value) for name, value in (draft.overrides or {}).items()}
+        norms = [value_of(norm) for norm in draft.grad_norms]
+        grad_norm = None if None in norms or not norms else math.hypot(*filter(None, norms))
+        rates = {group: value_of(rate) for group, rate in (draft.learning_rates or {}).items()}
+        return StepRecord(
+            number=draft.number or 0,
+            global_step=draft.global_step,
+            ended_at=draft.ended_at,
+            step_seconds=step_seconds,
+            skipped=bool(value_of(draft.skipped)),
+            loss=given["loss"] if "loss" in given else _loss(draft, facts),
+            loss_scale=value_of(draft.loss.scale),
+            grad_norm=given.get("grad_norm", grad_norm),
+            learning_rates={group: rate for group, rate in rates.items() if rate is not None},
+            **({} if facts.layout is None else self._work(forwards, given, facts, facts.layout)),
+        )
+
+    def _work(
+        self, forwards: list[Forward], given: dict[str, Any], facts: Facts, layout: Layout
+    ) -> dict[str, Any]:
+        batches = [f for f in forwards if f.lead is None or f.lead.counts_batch]
+        texts = [f for f in batches if f.tokens is not None]
+        # Every tensor-parallel rank, and every stage, sees the same tokens.
+        copies = layout.tp.size * layout.pp.size
+        seen = _sum(f.tokens for f in texts)
+        tokens = _share(given.get("tokens", seen), copies)
+        samples = given.get("samples", _sum(f.samples for f in texts or batches))
+        masks = [mask for f in texts for mask in f.padding]
+        real = _sum(value_of(count) for _, count in masks)
+        padding = None if real is None else sum(size for size, _ in masks) - real
+        if (per_token := self._settings.flops_per_token) is not None:
+            flops, source = None if tokens is None else per_token * tokens, "argument"
+        else:
+            flops, source = self._flops(forwards, layout)
+        self._has_tokens |= tokens is not None
+        if not self._has_tokens:
+            self._explain_tokens(bool(forwards), flops is None)
+        return {
+            "tokens": tokens,
+            "padding_tokens": _share(padding, copies),
+            "label_tokens": _share(_sum(value_of(n) for f in texts for n in f.labels), copies),
+            "samples": _share(samples, copies * layout.cp.size),
+            "flops": flops,
+            "flops_source": None if flops is None else source,
+            "token_flops": flops / (tokens * layout.pp.size) if flops and tokens else None,
+            **self._peaks.find(facts, *_precision(forwards), needed=flops is not None),
+        }
+
+    def _flops(self, forwards: list[Forward], layout: Layout) -> tuple[float | None, str]:
+        total, source = 0.0, ""
+        for forward in forwards:
+            for count in forward.counts or [Count()]:
+                if (work := count.work) is None:
+                    return None, source
+                if work.ambiguous and layout.tp.size > 1:
+                    self._faults.unknown(
+                        "flops",
+                        "No FLOPs or MFU: it cannot be told which weights tensor parallelism has "
+                        "split. Pass flops_per_token=.",
+                    )
+                    return None, source
+                source = work.source
+                for term, flops in work.flops.items():
+                    scale = self._attention_scale(term, forward, layout) if term.attention else 1
+                    total += flops * scale / (1 if term.local else layout.tp.size)
+        return (total if forwards else None), source
+
+    def _attention_scale(self, term: Term, forward: Forward, layout: Layout) -> float:
+        """What a token may attend to, over the local row that the FLOPs were counted for."""
+        scale = 0.5 if self._settings.attention == "causal" else 1.0
+        if not term.over_row or not forward.length:
+            return scale
+        limits = (
+            forward.length * layout.cp.size,
+            term.window,
+            value_of(forward.spans.get(term.window)),
+        )
+        return scale * min(n for n in limits if n is not None and n > 0) / forward.length
+
+    def _explain_tokens(self, saw_forward: bool, no_flops: bool) -> None:
+        cause = (
+            "the model has no token input" if saw_forward else "no forward of the model was seen"
+        )
+        advice = "call run.record(tokens=...) in each step"
+        if no_flops and not saw_forward and self._settings.flops_per_token is None:
+            sentence = f"No tokens, FLOPs or MFU: {cause}; {advice} and pass flops_per_token=."
+        else:
+            sentence = f"No tokens: {cause}; if there are any, {advice}."
+        self._faults.unknown("tokens", sentence)
+
+
+def _loss(draft: Draft, facts: Facts) -> float | None:
+    loss: float | None = draft.loss.value()
+    if loss is None or facts.loss_reduction != "sum":
+        return loss
+    return None if facts.layout is None else loss * facts.layout.dp.size * facts.layout.cp.size
+
+
+def _precision(forwards: list[Forward]) -> tuple[Any, bool]:
+    """The dtype of most of the FLOPs, and whether they are convolutions."""
+    flops: dict[tuple[Any, bool], float] = defaultdict(float)
+    for forward in forwards:
+        for work in (count.work for count in forward.counts if count.work):
+            seen = work.source == "observed" and work.dtype is not None
+            flops[work.dtype if seen else forward.dtype, work.convolutional] += work.total
+    unseen = (forwards[-1].dtype if forwards else None), False
+    return max(flops, key=flops.__getitem__, default=unseen)

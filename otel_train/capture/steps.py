@@ -1,0 +1,202 @@
+"""Ends a step when the model is updated, however many optimizers take part."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from otel_train.capture import private
+from otel_train.capture.drafts import Activity, Draft
+from otel_train.capture.late import Scalar
+from otel_train.capture.losses import Losses
+from otel_train.capture.ownership import Ownership, Role
+from otel_train.capture.patches import Args, Kwargs, Patches
+from otel_train.capture.recorder import Recorder
+
+MAX_GROUPS = 8
+
+
+class Steps:
+    def __init__(
+        self, recorder: Recorder, patches: Patches, losses: Losses, ownership: Ownership
+    ) -> None:
+        self._recorder = recorder
+        self._losses = losses
+        self._ownership = ownership
+        self._manual = False
+        self._last: Draft | None = None
+        # The ids of the optimizers that have taken part in the last step.
+        self._round: set[int] = set()
+        self._inside: int | None = None
+        self._resume: Activity | None = None
+        self._cleared_inside = False
+        self._stepped_in_backward = False
+        self._groups = _GroupLabels()
+
+        before, after = patches.guard(self._before), patches.guard(self._after)
+        mailbox = recorder.mailbox
+
+        def pre_hook(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
+            if not is_dynamo_compiling():
+                before(optimizer)
+
+        def post_hook(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
+            if is_dynamo_compiling():
+                mailbox.post("optimizer", optimizer)
+            else:
+                after(optimizer)
+
+        private.skip_frames(pre_hook, callees=True)
+        private.skip_frames(post_hook, callees=True)
+        patches.on_undo(register_optimizer_step_pre_hook(pre_hook).remove)
+        patches.on_undo(register_optimizer_step_post_hook(post_hook).remove)
+        patches.wrap(Optimizer, "zero_grad", before=self._on_zero_grad)
+        recorder.on_mail["optimizer"] = self._on_compiled_step
+        losses.on_backward_end.append(self._after_backward)
+
+    def _before(self, optimizer: Optimizer) -> None:
+        if self._losses.in_backward:
+            return
+        recorder = self._recorder
+        recorder.read_mail()
+        if self._ownership.role(optimizer) is not Role.FOREIGN:
+            if self._resume is None:
+                self._resume = recorder.switch("optimizer")
+            self._inside, self._cleared_inside, self._losses.repeating = id(optimizer), False, False
+
+    def _on_compiled_step(self, optimizer: Optimizer) -> None:
+        self._inside = id(optimizer)
+        self._updated(optimizer)
+
+    def _after(self, optimizer: Optimizer) -> None:
+        if not self._losses.in_backward:
+            self._recorder.read_mail()
+            self._updated(optimizer)
+        elif self._ownership.role(optimizer) is not Role.FOREIGN:
+            if not self._stepped_in_backward or not _is_per_parameter(optimizer):
+                self._note_rates(optimizer)
+            self._stepped_in_backward = True
+
+    def _updated(self, optimizer: Optimizer, skipped: bool = False) -> None:
+        recorder, key = self._recorder, id(optimizer)
+        begun, self._inside, self._losses.repeating = self._inside == key, None, False
+        if self._resume is not None:
+            recorder.switch(self._resume)
+            self._resume = None
+        if self._ownership.role(optimizer) is Role.FOREIGN:
+            if not recorder.sighted:
+                self._losses.discard()
+            return
+        # With no backward to go by, a step begins where an optimizer comes round again. The hooks
+        # fire twice where one step() calls its parent's, but only the first time has `begun`.
+        again = not recorder.sighted and begun and (key in self._round or not self._round)
+        if self._manual or recorder.worked or again:
+            self._note_rates(optimizer)
+            # A fused optimizer is called even for a step that it skips on the device.
+            found_inf = 1.0 if skipped else vars(optimizer).get("found_inf")
+            if found_inf is not None:
+                recorder.draft.skipped = recorder.stage(found_inf)
+            if not self._manual:
+                self._round = {key}
+                self._last = recorder.end_step()
+        elif key not in self._round:
+            self._round.add(key)
+            if rates := self._rates(optimizer, later=True):
+                recorder.submit_scalars("learning_rates", rates)
+
+    def skip(self, optimizer: Optimizer) -> None:
+        """The gradient scaler or a trainer is done with a step. If it is still open, it skipped."""
+        self._recorder.read_mail()
+        if self._recorder.worked and id(optimizer) not in self._stepped_by_hand():
+            self._updated(optimizer, skipped=True)
+
+    def _stepped_by_hand(self) -> set[int]:
+        return self._round if self._manual else set()
+
+    def _after_backward(self) -> None:
+        if self._stepped_in_backward:
+            self._stepped_in_backward = False
+            if not self._manual:
+                self._last = self._recorder.end_step()
+        elif self._inside is not None and not self._cleared_inside:
+            self._losses.repeating = True
+
+    def _on_zero_grad(self, args: Args, kwargs: Kwargs) -> None:
+        if not self._losses.loss.terms and self._inside is None:
+            return
+        if self._manual or self._losses.in_backward:
+            return
+        self._recorder.read_mail()
+        if self._inside is not None:
+            self._cleared_inside = True
+            self._losses.repeating = bool(self._losses.loss.terms)
+        elif self._ownership.role(args[0]) is Role.WHOLE:
+            self._losses.discard()
+
+    def _note_rates(self, optimizer: Optimizer) -> None:
+        draft = self._recorder.draft
+        draft.learning_rates = {**(draft.learning_rates or {}), **self._rates(optimizer)}
+        if self._manual:
+            self._round.add(id(optimizer))
+
+    def _rates(self, optimizer: Optimizer, later: bool = False) -> dict[str, Scalar]:
+        if later and _is_per_parameter(optimizer) and self._groups.has_per_parameter:
+            return {}
+        stage, labels = self._recorder.stage, self._groups.of(optimizer)
+        return {
+            label: stage(rate)
+            for label, group in zip(labels, optimizer.param_groups, strict=False)
+            if isinstance(rate := group.get("lr"), (float, int))
+            or (isinstance(rate, torch.Tensor) and rate.numel() == 1)
+        }
+
+    def step_by_hand(self) -> None:
+        recorder, last = self._recorder, self._last
+        recorder.read_mail()
+        first, self._manual = not self._manual, True
+        self._round = set()
+        if first and last is not None and not recorder.worked:
+            # An optimizer has just ended this very step. What was recorded since belongs to it.
+            last.overrides = {**(last.overrides or {}), **(recorder.draft.overrides or {})}
+            recorder.draft.overrides = None
+            recorder.await_values(last)
+        else:
+            recorder.end_step()
+
+
+def _is_per_parameter(optimizer: Optimizer) -> bool:
+    groups = optimizer.param_groups
+    return len(groups) == 1 and len(groups[0]["params"]) == 1
+
+
+class _GroupLabels:
+    """Numbers parameter groups across optimizers, in the order of their first steps."""
+
+    def __init__(self) -> None:
+        self._labels: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
+        # By the id of each group's first parameter, so that a rebuilt optimizer keeps its labels.
+        self._numbers: dict[int | None, str] = {}
+
+    @property
+    def has_per_parameter(self) -> bool:
+        return None in self._numbers
+
+    def of(self, optimizer: Optimizer) -> list[str]:
+        labels = self._labels.get(optimizer)
+        if labels is None or len(labels) < min(len(optimizer.param_groups), MAX_GROUPS):
+            labels = self._labels[optimizer] = []
+            for index, group in enumerate(optimizer.param_groups):
+                key = id(group["params"][0]) if group["params"] else index
+                shared = None if _is_per_parameter(optimizer) else key
+                if shared not in self._numbers and len(self._numbers) >= MAX_GROUPS:
+                    break
+                labels.append(self._numbers.setdefault(shared, str(len(self._numbers))))
+        return labels

@@ -1,0 +1,101 @@
+"""Counts a batch's tokens, padding, labels and packed documents."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from otel_train.capture import private
+from otel_train.capture.batches import Inputs, is_integral
+from otel_train.capture.drafts import Forward
+from otel_train.capture.late import Scalar
+
+Shape = tuple[int, ...]
+Stage = Callable[[Any], Scalar]
+
+# Each mask's name, and whether it marks the real positions rather than the padding.
+_MASKS = {
+    "attention_mask": True,
+    "decoder_attention_mask": True,
+    "src_key_padding_mask": False,
+    "tgt_key_padding_mask": False,
+    "key_padding_mask": False,
+}
+_LABELS = ("labels", "targets", "target")
+
+
+def token_shapes(inputs: Inputs, embedded: list[Shape], *, has_embedding: bool) -> list[Shape]:
+    """The shape of each token input: as the arguments name it, else as the embedding saw it."""
+    named = inputs.named
+    if "input_ids" in named or "inputs_embeds" in named:
+        ids = named.get("input_ids")
+        shape = tuple(named["inputs_embeds"].shape[:-1] if ids is None else ids.shape)
+        if "decoder_input_ids" in named:
+            return [shape, tuple(named["decoder_input_ids"].shape)]
+        return [shape]
+    if not embedded:
+        # The embedding was compiled before it was hooked, or has been replaced.
+        ids = next((t for t in inputs.tensors if is_integral(t) and len(t.shape) == 2), None)
+        return [tuple(ids.shape)] if has_embedding and ids is not None else []
+    # One id for each row of floats is a class or a time step, not a text.
+    conditioned = any(not is_integral(t) and len(t.shape) > 1 for t in inputs.tensors)
+    return [shape for shape in embedded if len(shape) > 1 or (shape and not conditioned)]
+
+
+def add_tokens(forward: Forward, shapes: list[Shape], *, batch_first: bool) -> None:
+    if not shapes:
+        return
+    first = shapes[0]
+    if forward.tokens is None:
+        if len(first) > 1:
+            rows, forward.length = first[-2:] if batch_first else first[-2:][::-1]
+            forward.samples = first[0] if batch_first else rows
+        else:
+            forward.samples, forward.length = None, first[0]
+    forward.tokens = (forward.tokens or 0) + sum(map(math.prod, shapes))
+
+
+def add_masks(forward: Forward, inputs: Inputs, shapes: list[Shape], stage: Stage) -> None:
+    sizes = [math.prod(shape) for shape in shapes]
+    for name, tensor in inputs.named.items():
+        if name not in _MASKS and name not in _LABELS:
+            continue
+        if not isinstance(tensor, Tensor) or tensor.numel() not in sizes or tensor.is_meta:
+            continue
+        tensor = private.local_part(tensor)
+        if name in _LABELS:
+            if is_integral(tensor):
+                forward.labels.append(stage(torch.count_nonzero(tensor >= 0)))
+        elif tensor.dim() <= 2:
+            real = tensor if _MASKS[name] else tensor == 0
+            forward.padding.append((tensor.numel(), stage(torch.count_nonzero(real))))
+
+
+def add_documents(
+    forward: Forward, inputs: Inputs, windows: Collection[int | None], stage: Stage
+) -> None:
+    """Find how far tokens attend in rows that are packed with documents.
+
+    Over a document of d tokens, 2·position + 1 adds up to d², so the mean of that over the
+    batch is the mean length of a token's document. Past a window of w, each token adds w.
+    """
+    named = inputs.named
+    mask = named.get("attention_mask")
+    if mask is not None and len(mask.shape) == 2:
+        return  # then positions restart for the padding's sake, and attention is not cut
+    positions = named.get("position_ids", named.get("positions"))
+    bounds = named.get("cu_seq_lens_q", named.get("cu_seqlens"))
+    for window in windows:
+        if isinstance(bounds, Tensor) and bounds.dim() == 1 and not bounds.is_meta:
+            lengths = bounds.diff().float()
+            spans = lengths if window is None else lengths.clamp(max=window)
+            forward.spans[window] = stage((lengths * spans).sum() / lengths.sum())
+        elif isinstance(positions, Tensor) and positions.dim() <= 2 and not positions.is_meta:
+            spans = 2.0 * private.local_part(positions) + 1
+            if window is not None:
+                spans = spans.masked_fill(spans > 2 * window, window)
+            forward.spans[window] = stage(spans.mean())

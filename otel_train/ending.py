@@ -1,0 +1,134 @@
+"""Tells how the process is ending, without changing how it ends."""
+
+from __future__ import annotations
+
+import faulthandler
+import functools
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any
+
+_STOP_CODES = (128 + signal.SIGINT, 128 + signal.SIGTERM)
+
+
+def state_after(error: BaseException | None) -> str:
+    if isinstance(error, SystemExit):
+        code = error.code
+        return "finished" if code in (None, 0) else "stopped" if code in _STOP_CODES else "failed"
+    if isinstance(error, KeyboardInterrupt):
+        return "stopped"
+    return "finished" if error is None else "failed"
+
+
+def is_oom(error: BaseException | None) -> bool:
+    """Also where a framework has raised an error of its own from it."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if any(cls.__name__ == "OutOfMemoryError" for cls in type(error).__mro__):
+            return True
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return False
+
+
+class ExitWatch:
+    """Remembers the exception, or the call of sys.exit, that the process is ending on.
+
+    It keeps the verdict and not the exception, whose traceback holds the script's tensors.
+    """
+
+    def __init__(self, steps: Callable[[], int]) -> None:
+        self._steps = steps
+        self._verdict: tuple[int, str, bool] | None = None
+        self._earlier_error = id(getattr(sys, "last_value", None))
+        self._undo: list[tuple[str, Any, Any]] = []
+        exit_, excepthook = sys.exit, sys.excepthook
+
+        def exit_wrapper(code: Any = None, /) -> None:
+            error = SystemExit(code)
+            error.__context__ = sys.exc_info()[1]
+            self.note(error)
+            exit_(code)
+
+        def excepthook_wrapper(
+            kind: type[BaseException], error: BaseException, trace: TracebackType | None
+        ) -> None:
+            if not hasattr(sys, "ps1"):  # at a prompt, life goes on
+                self.note(error)
+            excepthook(kind, error, trace)
+
+        for name, wrapper in (("exit", exit_wrapper), ("excepthook", excepthook_wrapper)):
+            original = getattr(sys, name)
+            setattr(sys, name, functools.wraps(original)(wrapper))
+            self._undo.append((name, wrapper, original))
+
+    def note(self, error: BaseException | None) -> None:
+        if threading.current_thread() is threading.main_thread():
+            state = state_after(error)
+            self._verdict = self._steps(), state, state == "failed" and is_oom(error)
+
+    def verdict(self) -> tuple[str, bool]:
+        """The state at exit, and whether an OOM brought it about."""
+        # A step since then shows that the SystemExit was caught.
+        if self._verdict is not None and self._verdict[0] == self._steps():
+            return self._verdict[1:]
+        # The script may have replaced our excepthook. A notebook leaves its cells' errors here.
+        error = getattr(sys, "last_value", None)
+        interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
+        if id(error) == self._earlier_error or interactive:
+            error = None
+        return state_after(error), is_oom(error)
+
+    def remove(self) -> None:
+        for name, wrapper, original in self._undo:
+            if getattr(sys, name) is wrapper:
+                setattr(sys, name, original)
+
+
+class SigtermMarker:
+    """Has SIGTERM write to a file and then end the process as it would have.
+
+    A Python handler would not run while the main thread is blocked in a collective, and the
+    rank would no longer die. faulthandler's is C code that needs no GIL.
+    """
+
+    def __init__(self) -> None:
+        self._descriptors: list[int] = []
+        self._registered = False
+
+    def add(self, descriptor: int) -> None:
+        self._descriptors.append(descriptor)
+        self._register()
+
+    def remove(self, descriptor: int) -> None:
+        if descriptor not in self._descriptors:
+            return
+        was_in_use = self._descriptors[0] == descriptor
+        self._descriptors.remove(descriptor)
+        handler = signal.getsignal(signal.SIGTERM)
+        # Unregistering puts back the default over any handler set since, which only the main
+        # thread can mend. With such a handler in place ours never runs, and may stay.
+        can_mend = threading.current_thread() is threading.main_thread() and handler is not None
+        if was_in_use and self._registered and (can_mend or handler == signal.SIG_DFL):
+            faulthandler.unregister(signal.SIGTERM)
+            self._registered = False
+            if handler != signal.SIG_DFL:
+                signal.signal(signal.SIGTERM, handler)
+        self._register()
+
+    def _register(self) -> None:
+        is_default = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        if self._descriptors and is_default and not self._registered:
+            faulthandler.register(signal.SIGTERM, self._descriptors[0], False, chain=True)
+            self._registered = True
+
+    def forget(self) -> None:
+        """In a forked child, whose end says nothing of the rank's."""
+        for descriptor in self._descriptors[::-1]:
+            self.remove(descriptor)
+
+
+sigterm_marker = SigtermMarker()

@@ -1,0 +1,149 @@
+"""The rank's background thread: folds records into snapshots and publishes them."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from otel_train import launch, messages
+from otel_train.aggregate.snapshots import Aggregator
+from otel_train.ending import sigterm_marker
+from otel_train.export.node import NodeExport
+from otel_train.faults import Faults
+from otel_train.records import Snapshot
+from otel_train.settings import Settings
+
+if TYPE_CHECKING:
+    from otel_train.capture.session import Session
+
+PUBLISH_SECONDS = 0.8
+# The opening line waits for the first step, to say all in one, but no longer than this.
+_ANNOUNCE_SECONDS = 30.0
+
+
+class Monitor:
+    def __init__(self, run_id: str, session: Session, settings: Settings, faults: Faults) -> None:
+        self._run_id = run_id
+        self._session = session
+        self._settings = settings
+        self._faults = faults
+        self._aggregator = Aggregator(run_id, settings, faults, session.recorder.started_at)
+        self._lock = threading.RLock()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="otel-train", daemon=True)
+        self._node: NodeExport | None = None
+        self._cpu_seconds = 0.0
+        self._announced = False
+        self._told: set[str] = set()
+        self._state = "running"
+        self._ended_at: float | None = None
+        self._latest = Snapshot({"run_id": run_id})
+        session.recorder.on_full = self._fold_if_free
+
+    def start(self) -> None:
+        if self._settings.export.exporters:
+            with self._faults.shield("export", "setting up the export"):
+                self._node = node = NodeExport(self._settings.export, self._faults)
+                node.publish(self.snapshot())
+                if node.file.lock is not None:
+                    sigterm_marker.add(node.file.lock)
+        with self._faults.shield("export", "starting the background thread"):
+            self._thread.start()
+
+    def snapshot(self, *, patient: bool = False) -> Snapshot:
+        if self._ended_at is not None:
+            return replace(self._latest, age_seconds=time.monotonic() - self._ended_at)
+        with self._lock, self._faults.shield("capture", "taking a snapshot"):
+            self._fold(patient)
+            now, session = time.perf_counter(), self._session
+            self._latest = self._aggregator.snapshot(
+                session.recorder.facts,
+                session.reader.progress(now),
+                self._state,
+                now,
+                self._cpu_seconds,
+            )
+        return self._latest
+
+    def _fold(self, patient: bool) -> None:
+        for record in self._session.records(patient=patient):
+            self._aggregator.add(record)
+
+    def _fold_if_free(self) -> None:
+        if self._lock.acquire(blocking=False):
+            try:
+                with self._faults.shield("capture", "taking a snapshot"):
+                    self._fold(False)
+            finally:
+                self._lock.release()
+
+    def _run(self) -> None:
+        while not self._stopping.wait(PUBLISH_SECONDS):
+            self._publish(final=False)
+            self._cpu_seconds = time.thread_time()
+
+    def _publish(self, *, final: bool) -> None:
+        with self._faults.shield("device", "looking for the rank and its device"):
+            self._session.look_around(final=final)
+        snapshot = self.snapshot(patient=not final)
+        if self._node is not None and (final or not self._stopping.is_set()):
+            self._node.publish(snapshot)
+        with self._faults.shield("export", "logging"):
+            self._tell(snapshot, final)
+
+    def _tell(self, snapshot: Snapshot, final: bool) -> None:
+        waited = time.perf_counter() - self._session.recorder.started_at > _ANNOUNCE_SECONDS
+        if not (self._announced or snapshot.steps or waited or final):
+            return
+        unknowns = {t: s for t, s in self._faults.unknowns.copy().items() if t not in self._told}
+        self._told.update(unknowns)
+        placement = self._session.recorder.facts.placement
+        first = placement.rank if placement.local_rank is None else placement.local_rank
+        if not first and not self._announced:
+            line = " ".join([self._opening(), *unknowns.values()])
+            messages.announce(line, logging.WARNING if unknowns else logging.INFO)
+        elif not first and unknowns:
+            messages.announce(" ".join(unknowns.values()), logging.WARNING)
+        self._announced = True
+
+    def _opening(self) -> str:
+        places = self._node.destinations() if self._node else []
+        if self._settings.meter_provider is not None:
+            places.append("your meter provider")
+        layout = self._session.recorder.facts.layout
+        axes = layout.axes.items() if layout else ()
+        sizes = [f"{name} {a.size}" for name, a in axes if a.size > 1 or name in ("dp", "pp", "tp")]
+        line = (
+            f"run {self._run_id} reports to {' and '.join(places) or 'no exporter'} "
+            f"({', '.join(sizes) or 'layout not known'})."
+        )
+        export = self._settings.export
+        if (
+            launch.in_kubernetes()
+            and "prometheus" in export.exporters
+            and launch.is_loopback(export.host)
+        ):
+            line += " On loopback it cannot be scraped: set OTEL_EXPORTER_PROMETHEUS_HOST=0.0.0.0."
+        return line
+
+    def stop(self, state: str, *, oom: bool, linger: bool) -> None:
+        self._stopping.set()
+        if self._thread.is_alive() and threading.current_thread() is not self._thread:
+            self._thread.join(1.0)
+        self._state = state
+        if oom:
+            self._aggregator.memory.count_fatal_oom()
+        self._publish(final=True)
+        self._ended_at = time.monotonic()
+        if self._node is not None:
+            with self._faults.shield("export", "closing the export"):
+                if self._node.file.lock is not None:
+                    sigterm_marker.remove(self._node.file.lock)
+                self._node.close(self._settings.linger if linger else 0.0)
+
+    def after_fork(self) -> None:
+        """The child has the parent's last snapshot, and perhaps a lock that nobody will release."""
+        self._ended_at = time.monotonic()

@@ -1,0 +1,269 @@
+"""`instrument` and the Run that it returns."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import multiprocessing
+import multiprocessing.util
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
+
+from otel_train import ending, launch, messages
+from otel_train.faults import Faults
+from otel_train.monitor import Monitor
+from otel_train.records import PAUSE_PHASES, Snapshot
+from otel_train.saved_state import History, state_problem
+from otel_train.settings import Settings, read_settings
+from otel_train.tracking import tracked
+
+if TYPE_CHECKING:
+    from opentelemetry.metrics import MeterProvider
+    from torch import Tensor, nn
+
+    from otel_train.capture.session import Session
+
+T = TypeVar("T")
+
+_SLIP = (
+    "instrument() returns a Run, not the model. "
+    "Write `otel_train.instrument(model)` and not `model = otel_train.instrument(model)`."
+)
+
+_open_runs: list[Run] = []
+_default_ids_used = 0
+
+
+class Run:
+    """An instrumented training run. Made by `instrument`; no method raises into training."""
+
+    def __init__(self, run_id: str, session: Session, settings: Settings, faults: Faults) -> None:
+        self._run_id = run_id
+        self._session = session
+        self._faults = faults
+        self._settings = settings
+        self._monitor = Monitor(run_id, session, settings, faults)
+        self._exit_watch = ending.ExitWatch(lambda: session.recorder.steps)
+        self._history = History()
+        guard = session.patches.guard
+        self._log = guard(session.values.log, "values")
+        self._record = guard(session.values.record, "values")
+        self._step = guard(session.steps.step_by_hand)
+        self._hold = guard(session.pauses.begin_phase)
+        self._release = guard(session.pauses.end_phase)
+        self._begin_wait = guard(session.pauses.begin_wait)
+        self._end_wait = guard(session.pauses.end_wait)
+        self._catch_up = guard(session.catch_up)
+
+    def log(self, values: Mapping[str, float | Tensor], step: int | None = None) -> None:
+        """Publish custom scalars. Tensors are read late, without a sync."""
+        if not self._session.post("log", values, step):
+            self._log(values, step)
+
+    def record(
+        self,
+        *,
+        loss: float | Tensor | None = None,
+        tokens: float | Tensor | None = None,
+        samples: float | Tensor | None = None,
+        grad_norm: float | Tensor | None = None,
+    ) -> None:
+        """Replace what was captured for the step in progress, as this rank saw it."""
+        values = {"loss": loss, "tokens": tokens, "samples": samples, "grad_norm": grad_norm}
+        if not self._session.post("record", values):
+            self._record(values)
+
+    def step(self) -> None:
+        """End a step. From the first call on, optimizers no longer end steps."""
+        if not self._session.post("step", {}):
+            self._step()
+
+    @contextmanager
+    def phase(self, name: Literal["data", "eval", "generate", "checkpoint"]) -> Iterator[None]:
+        """Attribute the block's time to a phase."""
+        if name not in ("data", *PAUSE_PHASES):
+            choices = ", ".join(("data", *PAUSE_PHASES))
+            self._faults.report("values", "phase", f"run.phase: {name!r} is none of {choices}.")
+            yield
+            return
+        token, completed = self._hold(name), False
+        try:
+            yield
+            completed = True
+        finally:
+            self._release(name, token, completed)
+
+    def track(self, iterable: Iterable[T]) -> Iterable[T]:
+        """The same items, with the wait for each counted as `data`."""
+        return tracked(iterable, self._begin_wait, self._end_wait)
+
+    def snapshot(self) -> Snapshot:
+        """This rank's current values. On a GPU they lag the loop by the steps still in flight."""
+        self._catch_up()
+        return self._monitor.snapshot()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The global step, the restart count and this rank's totals, as plain Python values."""
+        return self._history.save(self.snapshot(), self._session.global_step)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved state. Counters still start at 0, and the run id stays."""
+        if (problem := state_problem(state)) is not None:
+            self._faults.report(
+                "values", "state", f"run.load_state_dict ignores a state {problem}."
+            )
+        else:
+            self._session.resume(*self._history.load(state, self.snapshot()))
+
+    def close(self) -> None:
+        """Publish the last values, and undo every hook and patch. Also runs at exit."""
+        # In a `finally` block, an exception may be on its way out.
+        self._close(sys.exc_info()[1])
+
+    def _close(self, error: BaseException | None, *, linger: bool = True) -> None:
+        state = ending.state_after(error)
+        self._end(state, oom=state == "failed" and ending.is_oom(error), linger=linger)
+
+    def _end(self, state: str, *, oom: bool, linger: bool) -> None:
+        if self not in _open_runs:
+            return
+        _open_runs.remove(self)
+        self._catch_up(True)
+        self._session.patches.undo()
+        self._exit_watch.remove()
+        try:
+            if not self._settings.disabled:
+                self._monitor.stop(state, oom=oom, linger=linger)
+        finally:
+            self._faults.active = False
+
+    def __enter__(self) -> Run:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        self._close(error)
+
+    def __repr__(self) -> str:
+        return f"<otel_train.Run {self._run_id}>"
+
+    if not TYPE_CHECKING:  # or type checkers would allow any attribute
+
+        def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+            raise TypeError(_SLIP)
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(f"A Run has no {name!r}. {_SLIP}")
+
+
+def current() -> Run | None:
+    """The open run, or the newest of several."""
+    return _open_runs[-1] if _open_runs else None
+
+
+def instrument(
+    model: nn.Module | Iterable[nn.Module],
+    *,
+    run_id: str | None = None,
+    labels: Mapping[str, str] | None = None,
+    total_steps: int | None = None,
+    start_step: int | None = None,
+    parallel: Any = None,
+    loss_reduction: Literal["mean", "sum"] | None = None,
+    flops_per_token: float | None = None,
+    peak_flops: float | None = None,
+    attention: Literal["full", "causal"] | None = None,
+    meter_provider: MeterProvider | None = None,
+    port: int | None = None,
+    linger: float | None = None,
+) -> Run:
+    """Report the training of `model`, a module or a list of this rank's pipeline stages.
+
+    It changes no result, and adds no device sync, collective or graph break. The keywords are
+    overrides, described in docs/api.md. A bad one raises here; nothing raises afterwards.
+    """
+    from otel_train.capture.session import Session, read_layout, read_model
+
+    modules = read_model(model)
+    settings = read_settings(
+        run_id=run_id,
+        labels=labels,
+        total_steps=total_steps,
+        start_step=start_step,
+        loss_reduction=loss_reduction,
+        flops_per_token=flops_per_token,
+        peak_flops=peak_flops,
+        attention=attention,
+        meter_provider=meter_provider,
+        port=port,
+        linger=linger,
+    )
+    layout = read_layout(parallel)
+    for run in _open_runs:
+        if run._session.is_for(modules):
+            if settings != run._settings and settings != read_settings():
+                messages.warn("this model is instrumented already; the new arguments are ignored.")
+            return run
+    for run in _open_runs[::-1]:
+        if settings.run_id in (None, run._run_id):
+            run._close(None, linger=False)
+            break
+
+    faults = Faults()
+    name = settings.run_id or _next_default_id()
+    run = Run(name, Session(modules, layout, settings, faults), settings, faults)
+    _open_runs.append(run)
+    if settings.disabled:
+        faults.active = False
+        run._session.patches.undo()
+        run._exit_watch.remove()
+        return run
+    _close_at_exit(os.getpid())
+    run._monitor.start()
+    if settings.meter_provider is not None:
+        from otel_train.export import user_provider
+
+        user_provider.attach(settings.meter_provider, name, run._monitor.snapshot)
+    return run
+
+
+def _next_default_id() -> str:
+    """A process's later runs are no restarts of its first, so they get ids of their own."""
+    global _default_ids_used
+    _default_ids_used += 1
+    return launch.default_run_id() + (f"-{_default_ids_used}" if _default_ids_used > 1 else "")
+
+
+def _close_all() -> None:
+    for run in _open_runs[::-1]:
+        state, oom = run._exit_watch.verdict()
+        # multiprocessing's workers get here from a `finally` block.
+        if state == "finished" and (error := sys.exc_info()[1]) is not None:
+            run._close(error)
+        run._end(state, oom=oom, linger=True)
+
+
+@functools.cache
+def _close_at_exit(pid: int) -> None:
+    atexit.register(_close_all)
+    if multiprocessing.parent_process() is not None:  # a forked worker runs no atexit handler
+        multiprocessing.util.Finalize(None, _close_all, exitpriority=100)
+
+
+def _leave_runs_to_parent() -> None:
+    for run in _open_runs:
+        run._faults.active = False
+        run._monitor.after_fork()
+    _open_runs.clear()
+    ending.sigterm_marker.forget()
+
+
+os.register_at_fork(after_in_child=_leave_runs_to_parent)

@@ -1,0 +1,145 @@
+"""Train a small transformer on CPU ranks and show its live metrics."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+from otel_train.cli import CommandError, formats, positive, ranks
+from otel_train.export import directory, seat
+from otel_train.records import Snapshot
+from otel_train.settings import read_export_settings
+
+_REFRESH_SECONDS = 2.0
+_ROW = "{:>12}  {:>8}  {:>9}  {:>8}  {:>6}  {:>9}"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dp", type=positive, default=2, help="data-parallel ranks (2)")
+    parser.add_argument("--steps", type=positive, default=500, help="steps to train for (500)")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    # The demo reads its numbers back from the endpoint, so there has to be one.
+    os.environ.pop("OTEL_SDK_DISABLED", None)
+    settings = read_export_settings()
+    settings = replace(settings, exporters=tuple(sorted({"prometheus", *settings.exporters})))
+    os.environ["OTEL_METRICS_EXPORTER"] = ",".join(settings.exporters)
+    run_id = os.environ.setdefault("OTEL_TRAIN_RUN_ID", f"demo-{os.urandom(4).hex()}")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    try:
+        peak = _measure_peak()
+        _say(
+            f"One core of this CPU multiplies matrices at {formats.scaled(peak)}FLOP/s, "
+            "as measured just now.\nThe demo passes that as peak_flops: MFU is relative to it.\n"
+            f"Training a small transformer on {arguments.dp} CPU ranks. Ctrl-C stops it."
+        )
+        with _job(arguments, peak) as processes:
+            return _follow(processes, directory.group_directory(settings), settings.host, run_id)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _say(text: str) -> None:
+    print(text, flush=True)
+
+
+def _measure_peak() -> float:
+    command = [sys.executable, "-m", "otel_train.demo.peak"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        raise CommandError(f"torch does not run here:\n{result.stderr.strip()}")
+    return float(result.stdout.split()[-1])
+
+
+@contextlib.contextmanager
+def _job(arguments: argparse.Namespace, peak: float) -> Iterator[list[subprocess.Popen[bytes]]]:
+    world_size = arguments.dp
+    processes: list[subprocess.Popen[bytes]] = []
+    with tempfile.TemporaryDirectory() as scratch:
+        plan = {"steps": arguments.steps, "peak_flops": peak, "store": f"{scratch}/store"}
+        try:
+            for rank in range(world_size):
+                variables = {
+                    "RANK": str(rank),
+                    "LOCAL_RANK": str(rank),
+                    "WORLD_SIZE": str(world_size),
+                    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+                    # torch warns at import if NumPy is missing, which the demo does not need.
+                    "PYTHONWARNINGS": "ignore",
+                }
+                command = [sys.executable, "-m", "otel_train.demo.rank", json.dumps(plan)]
+                # A group of their own: Ctrl-C is ours to pass on, without a traceback from each.
+                processes.append(
+                    subprocess.Popen(command, env=os.environ | variables, start_new_session=True)
+                )
+            yield processes
+        finally:
+            for process in processes:
+                process.terminate()
+            for process in processes:
+                process.wait()
+
+
+def _follow(processes: list[subprocess.Popen[bytes]], runtime: Path, host: str, run_id: str) -> int:
+    url = None
+    while True:
+        deadline = time.monotonic() + _REFRESH_SECONDS
+        while not _ended(processes) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        ended = _ended(processes)
+        if (port := seat.published_port(runtime)) is not None:
+            address = seat.url("localhost" if host in ("0.0.0.0", "::") else host, port)
+            with contextlib.suppress(OSError):
+                snapshots = [s for s in ranks.fetch(address) if s.labels["run_id"] == run_id]
+                if url is None and any(s.steps for s in snapshots):
+                    url = address
+                    _say(f"\nEndpoint: {url}\nEvery number below is read back from it.\n")
+                    _say(_ROW.format("step", "loss", "tokens/s", "FLOP/s", "MFU", "tokens"))
+                if url is not None:
+                    _say(_row(snapshots))
+        if ended:
+            break
+    if failed := [rank for rank, process in enumerate(processes) if process.returncode]:
+        raise CommandError(f"rank {failed[0]} ended with an error")
+    if url is None:
+        raise CommandError("the ranks trained, but their endpoint could not be read")
+    _say(f"\nDone. The endpoint answers for two more minutes: curl {url}")
+    return 0
+
+
+def _ended(processes: list[subprocess.Popen[bytes]]) -> bool:
+    codes = [process.poll() for process in processes]
+    return None not in codes or any(codes)
+
+
+def _row(snapshots: list[Snapshot]) -> str:
+    def each(field: str) -> list[float]:
+        return [value for s in snapshots if (value := getattr(s, field)) is not None]
+
+    def total(field: str) -> float | None:
+        return sum(each(field)) if len(each(field)) == len(snapshots) else None
+
+    def mean(field: str) -> float | None:
+        return fmean(each(field)) if each(field) else None
+
+    step, target = (min(each(name), default=None) for name in ("global_step", "target_steps"))
+    return _ROW.format(
+        f"{formats.whole(step)}/{formats.whole(target)}",
+        formats.loss(mean("loss")),
+        formats.whole(total("tokens_per_second")),
+        formats.scaled(total("flops_per_second")),
+        formats.percent(mean("mfu")),
+        formats.whole(total("tokens")),
+    )

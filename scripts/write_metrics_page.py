@@ -1,0 +1,31 @@
+"""Writes the tables of docs/metrics.md from the catalogue. A test fails when they are stale."""
+
+from pathlib import Path
+
+from otel_train.catalogue import SECTIONS, Metric
+
+PAGE = Path(__file__).parents[1] / "docs" / "metrics.md"
+MARKER = "<!-- Written from otel_train/catalogue.py by scripts/write_metrics_page.py. -->\n"
+
+
+def row(metric: Metric) -> str:
+    series = f"`{metric.prometheus_name}`" + (f" by `{metric.by}`" if metric.by else "")
+    cells = (
+        series + (" †" if metric.early else ""),
+        f"`{metric.name}`" + (f" (`{metric.unit}`)" if metric.unit else ""),
+        f"`{metric.field}`",
+        metric.description,
+    )
+    return f"| {' | '.join(cells)} |\n"
+
+
+def page() -> str:
+    text = PAGE.read_text(encoding="utf-8").partition(MARKER)[0] + MARKER
+    for title, metrics in SECTIONS.items():
+        text += f"\n## {title}\n\n| Series | Instrument (unit) | Snapshot field | Meaning |\n"
+        text += "|---|---|---|---|\n" + "".join(map(row, metrics))
+    return text
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

@@ -125,12 +125,17 @@ def is_local_shard(weight: Any, owner: nn.Module | None) -> bool:
 def weights(modules: Iterable[nn.Module]) -> Weights:
     found: Weights = {}
     flats: dict[int, torch.Tensor] = {}
-    for model in modules:
+    modules = list(modules)
+    # The flat parameter of an FSDP1 wrapper around the model holds some of the model's own.
+    wrappers = [
+        m for m in private.running_modules() if inside(m) is not None and unwrap(m) in modules
+    ]
+    for model in (*wrappers, *modules):
         for module in model.modules():
             if (flat := private.flat_parameter(module)) is not None:
                 flats[id(flat)] = flat
             for name, parameter in private.parameter_table(module).items():
-                if is_a(parameter, "FlatParameter"):
+                if private.is_flat(parameter):
                     flats[id(parameter)] = parameter
                 elif parameter is not None and not nn.parameter.is_lazy(parameter):
                     local = is_local_shard(parameter, module)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from otel_train.capture import private
+from otel_train.capture.model import unwrap
 
 
 class Role(enum.Enum):
@@ -21,8 +22,9 @@ class Role(enum.Enum):
 
 
 class Ownership:
-    def __init__(self, models: list[nn.Module]) -> None:
-        self._models = [weakref.ref(model) for model in models]
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self._models = [weakref.ref(unwrap(module)) for module in modules]
+        self._outer = weakref.WeakSet(modules)
         self._roles: weakref.WeakKeyDictionary[Any, tuple[Role, int]] = weakref.WeakKeyDictionary()
         self._parameters: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._trainable = 0
@@ -33,12 +35,24 @@ class Ownership:
     def models(self) -> list[nn.Module]:
         return [model for ref in self._models if (model := ref()) is not None]
 
+    def note_callers(self) -> None:
+        """From inside a forward: the script may have wrapped the model after `instrument`."""
+        self._outer.update(private.running_modules())
+
+    def surroundings(self) -> list[nn.Module]:
+        """The models, and every module that has been seen to call one."""
+        return [*self._outer, *self.models()]
+
+    def wrapped_models(self) -> list[nn.Module]:
+        models = self.models()
+        return [module for module in self.surroundings() if unwrap(module) in models]
+
     def _refresh(self) -> None:
         # Wrapping with FSDP, or adding adapters, replaces and adds parameters.
         own = {id(p): p for model in self.models() for p in model.parameters()}
         self._trainable = sum(p.requires_grad for p in own.values())
         self._parameters.update(own)
-        for model in self.models():
+        for model in self.wrapped_models():
             for module in model.modules():
                 if (flat := private.flat_parameter(module)) is not None:
                     self._parameters[id(flat)] = flat
@@ -82,7 +96,7 @@ def _belongs_to_a_module(parameter: Any) -> bool:
     """Two scans of the heap, so only for an optimizer that steps before any of ours has."""
     if not isinstance(parameter, nn.Parameter):
         return False
-    if hasattr(parameter, "_param_infos") or hasattr(parameter, "placements"):
+    if private.is_flat(parameter) or hasattr(parameter, "placements"):
         return True
     tables = {id(holder) for holder in gc.get_referrers(parameter) if isinstance(holder, dict)}
     return any(

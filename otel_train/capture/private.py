@@ -193,6 +193,10 @@ def flattened(parameter: torch.Tensor) -> Iterator[tuple[torch.nn.Module, str, A
         yield tie.module, tie.param_name, flat._shapes[index], index
 
 
+def is_flat(parameter: object) -> bool:
+    return hasattr(parameter, "_param_infos")
+
+
 def flat_parameter(module: torch.nn.Module) -> torch.Tensor | None:
     """An FSDP1 wrapper's flat parameter."""
     return getattr(vars(module).get("_handle"), "flat_param", None)

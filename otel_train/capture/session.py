@@ -76,7 +76,7 @@ class Session:
         self.recorder = recorder = Recorder(facts, faults)
         self.patches = patches = Patches(faults)
         self._faults = faults
-        self._ownership = ownership = Ownership(models)
+        self._ownership = ownership = Ownership(modules)
         self._peaks = PeakFinder(settings.peak_flops, faults)
         self._ledger = ledger = Ledger(recorder, enabled=settings.flops_per_token is None)
         self._dtype: torch.dtype | None = None
@@ -88,7 +88,9 @@ class Session:
         self._losses = losses = Losses(recorder, patches, forwards)
         self.steps = Steps(recorder, patches, losses, ownership)
         self.pauses = Pauses(recorder, patches)
-        self._discovery = Discovery(recorder, modules, layout, settings.loss_reduction)
+        self._discovery = Discovery(
+            recorder, ownership.surroundings, layout, settings.loss_reduction
+        )
         watch_scalers(recorder, patches, losses, self.steps)
         Norms(recorder, patches, ownership)
 
@@ -145,7 +147,9 @@ class Session:
 
     def _survey_model(self) -> None:
         models, layout = self._ownership.models(), self.recorder.facts.layout
-        total, trainable = structure.count_parameters(models, layout.tp.size if layout else 1)
+        total, trainable = structure.count_parameters(
+            self._ownership.wrapped_models(), layout.tp.size if layout else 1
+        )
         self.recorder.learn(parameters=total, trainable_parameters=trainable)
         parameters = [p for model in models for p in model.parameters()]
         floats = (p for p in parameters if p.is_floating_point())
@@ -157,7 +161,7 @@ class Session:
     def _before_forward(self, call: Call) -> None:
         assert call.inputs is not None
         if not self.recorder.steps:
-            self._discovery.note_callers()
+            self._ownership.note_callers()
             # With parameters offloaded to the host, only the inputs show the device.
             self._use_device([t.device for t in call.inputs.tensors if isinstance(t, torch.Tensor)])
         device = self._device

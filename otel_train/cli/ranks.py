@@ -34,7 +34,7 @@ def parse(text: str) -> list[Snapshot]:
     ranks: dict[tuple[str, int], dict[str, Any]] = defaultdict(dict)
     for family in text_string_to_metric_families(text):
         for sample in family.samples:
-            labels = sample.labels
+            labels = {name: text for name, text in sample.labels.items() if text}
             if (metric := _BY_NAME.get(sample.name)) is None or "rank" not in labels:
                 continue
             fields = ranks[labels.get("run_id", ""), int(labels["rank"])]

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from dataclasses import replace
 
 from torch import nn
 
 from otel_train import launch
-from otel_train.capture import private
 from otel_train.capture.layout import evidence as gather
 from otel_train.capture.layout import meshes
 from otel_train.capture.layout.evidence import Evidence
@@ -23,12 +21,12 @@ class Discovery:
     def __init__(
         self,
         recorder: Recorder,
-        modules: list[nn.Module],
+        modules: Callable[[], list[nn.Module]],
         given: Layout | None,
         loss_reduction: str | None,
     ) -> None:
         self._recorder = recorder
-        self._modules: weakref.WeakSet[nn.Module] = weakref.WeakSet(modules)
+        self._modules = modules
         self._given = given
         self._loss_reduction = loss_reduction
         # Further evidence, from the pipeline or the trainer that is found to be running.
@@ -52,10 +50,6 @@ class Discovery:
         if found != known:
             stale = {"layout": None, "layout_settled": False} if known.rank is not None else {}
             self._recorder.learn(placement=found, **stale)
-
-    def note_callers(self) -> None:
-        """From inside a forward: the script may have wrapped the model after `instrument`."""
-        self._modules.update(private.running_modules())
 
     def settle(self) -> None:
         """After a backward, when wrapping is done and FSDP2's parameters are DTensors again."""
@@ -84,7 +78,7 @@ class Discovery:
         if meshes.world() is not None:
             for witness in self.witnesses:
                 witness(evidence)
-            gather.from_modules(evidence, list(self._modules))
+            gather.from_modules(evidence, self._modules())
         if self._loss_reduction is None:
             self._recorder.learn(loss_reduction="sum" if evidence.summed else "mean")
         if self._given is not None:

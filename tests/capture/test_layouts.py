@@ -1,0 +1,75 @@
+"""Labels, shares and losses under real torchrun with gloo."""
+
+import pytest
+import torch
+
+from otel_train.catalogue import METRICS
+from otel_train.demo.model import ByteTransformer
+from tests.support.models import torch_flops
+from tests.support.processes import run_cases
+
+DP4 = {"dp": [0, 1, 2, 3]}
+DP2_TP2 = {"dp": [0, 0, 1, 1], "tp": [0, 1, 0, 1]}
+# Each case's axis ranks, by global rank.
+LAYOUTS = {
+    "ddp": DP4,
+    "ddp_wrapped_afterwards": DP4,
+    "fsdp1": DP4,
+    "fsdp1_original_parameters": DP4,
+    "fsdp2_on_an_axis_named_model": DP4,
+    "hsdp": DP4,
+    "dp2_tp2": DP2_TP2,
+    "tp2_dp2_given_as_a_mesh": {"dp": [0, 1, 0, 1], "tp": [0, 0, 1, 1]},
+    "dp2_tp2_given_as_groups_and_pairs": DP2_TP2,
+}
+UNKNOWN = ["nothing_to_go_by", "an_axis_of_unknown_role"]
+
+
+@pytest.fixture(scope="module")
+def job():
+    return run_cases("layouts", 4, [*LAYOUTS, *UNKNOWN])
+
+
+def check(case, axes, results, scrape):
+    snapshots, model = [result["snapshot"] for result in results], ByteTransformer()
+    for rank, snapshot in enumerate(snapshots):
+        expected = {f"{axis}_rank": "0" for axis in ("dp", "pp", "tp")}
+        expected |= {f"{axis}_rank": str(ranks[rank]) for axis, ranks in axes.items()}
+        assert {k: v for k, v in snapshot["labels"].items() if k.endswith("_rank")} == expected
+        assert (snapshot["labels"]["rank"], snapshot["steps"]) == (str(rank), 10)
+        assert not any(snapshot["errors"].values())
+        assert snapshot["loss"] == pytest.approx(results[rank]["loss"])
+        assert snapshot["grad_norm"] == pytest.approx(results[rank].get("norm"))
+    batches = 10 * len(set(axes.get("dp", [0])))
+    assert sum(s["tokens"] for s in snapshots) == 64 * batches
+    assert sum(s["samples"] for s in snapshots) == 2 * batches
+    flops = torch_flops(model, torch.zeros(2, 32, dtype=torch.long))
+    assert sum(s["flops"] for s in snapshots) == pytest.approx(flops * batches)
+    stages = {s["labels"]["pp_rank"]: s["parameters"] for s in snapshots}
+    assert sum(stages.values()) == sum(p.numel() for p in model.parameters())
+    for metric in METRICS:
+        if metric.by is None and metric.field not in ("info", "age_seconds"):
+            own = {
+                r: s[metric.field] for r, s in enumerate(snapshots) if s[metric.field] is not None
+            }
+            assert scrape.by_rank(metric.prometheus_name, run_id=case) == own, metric.name
+
+
+@pytest.mark.parametrize("case", LAYOUTS)
+def test_labels_totals_and_loss_are_right_and_the_scrape_agrees(job, case):
+    results, scrapes, _ = job
+    check(case, LAYOUTS[case], results[case], scrapes[case])
+
+
+@pytest.mark.parametrize("case", UNKNOWN)
+def test_an_unknown_layout_gives_no_shares_and_one_line_points_to_parallel(job, case):
+    results, scrapes, stderr = job
+    scrape = scrapes[case]
+    assert scrape.by_rank("train_loss", run_id=case) == {
+        r: x["loss"] for r, x in enumerate(results[case])
+    }
+    assert not scrape.select("train_tokens_total", run_id=case)
+    assert not scrape.select("train_flops_total", run_id=case)
+    assert "dp_rank" not in scrape.select("train_loss", run_id=case)[0].labels
+    (line,) = [line for line in stderr.splitlines() if f"run {case} " in line]
+    assert "Pass parallel=" in line

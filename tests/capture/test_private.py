@@ -1,0 +1,38 @@
+"""Fails when a private name of torch's goes, or changes its meaning."""
+
+import torch
+
+from otel_train.capture import private
+
+
+def test_every_name_is_there():
+    import torch._dynamo.eval_frame
+
+    assert private.missing == []
+    assert all(hasattr(torch.nn.Linear(1, 1), name) for name in private.HOOK_TABLES)
+    assert hasattr(torch._dynamo.eval_frame, private.COMPILE_ENTRY[1])
+    assert hasattr(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
+
+
+def test_a_custom_function_is_told_from_no_grad_and_a_backward_from_a_forward():
+    seen = []
+
+    def look():
+        seen.append((private.in_custom_function(), private.in_backward()))
+
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            look()
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            look()
+            return grad
+
+    Probe.apply(torch.ones((), requires_grad=True)).backward()
+    for context in (torch.no_grad, torch.inference_mode):
+        with context():
+            look()
+    assert seen == [(True, False), (False, True), (False, False), (False, False)]

@@ -1,0 +1,56 @@
+import os
+
+import pytest
+import torch
+
+import otel_train
+from tests.support.processes import fresh_node
+
+torch.set_num_threads(1)
+
+_LAUNCHERS = ("OTEL_", "SLURM_", "OMPI_", "PMI", "PET_", "TORCHELASTIC_", "KUBERNETES_", "MASTER_")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(monkeypatch):
+    """No launcher's variables, no endpoint unless a test asks for one, and no run left open."""
+    for name in list(os.environ):
+        if name.startswith(_LAUNCHERS) or name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("OTEL_METRICS_EXPORTER", "none")
+    torch.manual_seed(0)
+    yield
+    while (run := otel_train.current()) is not None:
+        run.close()
+
+
+@pytest.fixture
+def node(monkeypatch):
+    with fresh_node() as node:
+        for name, value in node.variables.items():
+            monkeypatch.setenv(name, value)
+        yield node
+        while (run := otel_train.current()) is not None:
+            run.close()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+def _no_skips_in_ci(report):
+    if report.skipped and os.environ.get("CI") and "gpu" not in report.keywords:
+        report.outcome = "failed"
+        report.longrepr = f"nothing may skip in CI: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _no_skips_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _no_skips_in_ci((yield))

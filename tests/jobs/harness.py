@@ -1,0 +1,25 @@
+"""Runs several cases in one torchrun launch, which is the slow part."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+
+def main(cases):
+    """Arguments: a folder for each rank's results, then the names of the cases to run."""
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo")
+    results = {}
+    for name in sys.argv[2:]:
+        torch.manual_seed(0)
+        known = set(dist.distributed_c10d._world.pg_map)
+        results[name] = cases[name](name)
+        dist.barrier()
+        for group in set(dist.distributed_c10d._world.pg_map) - known:
+            dist.destroy_process_group(group)
+        torch.distributed.tensor.debug._clear_sharding_prop_cache()
+    Path(sys.argv[1], f"{dist.get_rank()}.json").write_text(json.dumps(results))
+    dist.destroy_process_group()

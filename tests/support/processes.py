@@ -1,0 +1,226 @@
+"""Real processes for tests: scripts, torchrun, the endpoint and Prometheus."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+import urllib.parse
+import urllib.request
+from pathlib import Path
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+ROOT = Path(__file__).parents[2]
+_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+PRELUDE = """
+import os, sys, time, torch, otel_train
+model = torch.nn.Sequential(torch.nn.Embedding(16, 8), torch.nn.Linear(8, 16))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+def train(steps):
+    for _ in range(steps):
+        model(torch.zeros(2, 4, dtype=torch.long)).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+
+def program(name):
+    return shutil.which(name) or pytest.skip(f"{name} is not installed")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def get(url, timeout=20):
+    with _OPENER.open(url, timeout=timeout) as response:
+        return response.read().decode()
+
+
+def eventually(check, seconds=90):
+    """The first true value of `check()`, which may fail to connect meanwhile."""
+    deadline = time.monotonic() + seconds
+    while True:
+        with contextlib.suppress(OSError):
+            if value := check():
+                return value
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.1)
+
+
+class Scrape:
+    def __init__(self, text):
+        self.text = text
+        # To Prometheus an empty label is an absent one.
+        self.samples = [
+            sample._replace(labels={name: text for name, text in sample.labels.items() if text})
+            for family in text_string_to_metric_families(text)
+            for sample in family.samples
+        ]
+
+    def select(self, name, /, **labels):
+        wanted = {key: str(value) for key, value in labels.items()}.items()
+        return [s for s in self.samples if s.name == name and wanted <= s.labels.items()]
+
+    def value(self, name, /, **labels):
+        found = self.select(name, **labels)
+        assert len(found) <= 1, found
+        return found[0].value if found else None
+
+    def by_rank(self, name, /, **labels):
+        found = self.select(name, **labels)
+        values = {int(s.labels["rank"]): s.value for s in found}
+        assert len(values) == len(found), f"duplicate series: {found}"
+        return values
+
+    def states(self):
+        return {
+            int(s.labels["rank"]): s.labels["state"]
+            for s in self.select("train_run_state")
+            if s.value
+        }
+
+
+class Process(subprocess.Popen):
+    """Its output goes to files, so that it can be read while the process runs."""
+
+    def __init__(self, command, folder, env, **options):
+        self._paths = [Path(tempfile.mkstemp(dir=folder)[1]) for _ in range(2)]
+        with self._paths[0].open("wb") as out, self._paths[1].open("wb") as err:
+            super().__init__(list(map(str, command)), stdout=out, stderr=err, env=env, **options)
+
+    @property
+    def out(self):
+        return self._paths[0].read_text()
+
+    @property
+    def err(self):
+        return self._paths[1].read_text()
+
+    def finish(self, code=0, seconds=400):
+        assert self.wait(seconds) == code, self.out[-3000:] + self.err[-6000:]
+        return self
+
+    def wait_for(self, text, times=1):
+        eventually(lambda: self.out.count(text) >= times or self.poll() is not None, 300)
+        assert self.out.count(text) >= times, self.out[-3000:] + self.err[-6000:]
+        return self
+
+
+class Node:
+    def __init__(self, directory, port):
+        self.directory = Path(directory)
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}/metrics"
+        self.variables = {
+            "OTEL_METRICS_EXPORTER": "prometheus",
+            "OTEL_TRAIN_RUNTIME_DIR": str(directory),
+            "OTEL_EXPORTER_PROMETHEUS_PORT": str(port),
+        }
+        self._processes = []
+
+    def scrape(self):
+        return Scrape(get(self.url))
+
+    def scrape_when(self, condition, seconds=90):
+        return eventually(lambda: condition(scrape := self.scrape()) and scrape, seconds)
+
+    def start(self, *command, cwd=None, **variables):
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        env = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+        env |= {"GLOO_SOCKET_IFNAME": loopback, **variables}
+        env = {name: str(value) for name, value in env.items() if value is not None}
+        self._processes.append(Process(command, self.directory, env, cwd=cwd))
+        return self._processes[-1]
+
+    def python(self, *arguments, **variables):
+        return self.start(sys.executable, *arguments, **variables)
+
+    def write(self, source, name="train.py", prelude=PRELUDE):
+        path = Path(tempfile.mkdtemp(dir=self.directory)) / name
+        path.write_text(prelude + textwrap.dedent(source))
+        return path
+
+    def script(self, source, *arguments, **variables):
+        """Run `source`, which can use PRELUDE's model and train()."""
+        return self.python(self.write(source), *arguments, **variables)
+
+    def torchrun(self, ranks, *arguments, **variables):
+        address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+        launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address]
+        return self.python(*launcher, *arguments, **variables)
+
+    def prometheus(self):
+        """Start a Prometheus that scrapes this node, and give its query function."""
+        folder, port = Path(tempfile.mkdtemp(dir=self.directory)), free_port()
+        job = {"job_name": "train", "static_configs": [{"targets": [f"127.0.0.1:{self.port}"]}]}
+        config = {"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}
+        (folder / "config.yml").write_text(json.dumps(config))
+        self.start(
+            program("prometheus"),
+            f"--config.file={folder}/config.yml",
+            f"--storage.tsdb.path={folder}/data",
+            f"--web.listen-address=127.0.0.1:{port}",
+        )
+
+        def query(expression):
+            parameters = urllib.parse.urlencode({"query": expression})
+            answer = json.loads(get(f"http://127.0.0.1:{port}/api/v1/query?{parameters}"))
+            return {r["metric"].get("rank"): float(r["value"][1]) for r in answer["data"]["result"]}
+
+        eventually(lambda: query("up"))
+        return query
+
+    def stop_processes(self):
+        for process in self._processes:
+            process.terminate()
+        for process in self._processes:
+            try:
+                process.wait(40)
+            except subprocess.TimeoutExpired:
+                process.kill()
+
+
+@contextlib.contextmanager
+def fresh_node():
+    """A runtime directory and a free port. Deleting the directory ends its endpoints."""
+    node = Node(tempfile.mkdtemp(prefix="otel-train-test-"), free_port())
+    try:
+        yield node
+    finally:
+        node.stop_processes()
+        shutil.rmtree(node.directory, ignore_errors=True)
+
+
+def run_cases(job, ranks, cases):
+    """Run cases of a script in tests/jobs under torchrun: results by case and rank, and more."""
+    with fresh_node() as node:
+        script = ROOT / "tests" / "jobs" / f"{job}.py"
+        process = node.torchrun(ranks, script, node.directory, *cases, **node.variables)
+        scrapes = {}
+        # Ended runs leave the endpoint after two minutes, which a long job may outlast.
+        while True:
+            ended = process.poll() is not None
+            with contextlib.suppress(OSError):
+                scrape = node.scrape()
+                scrapes |= {
+                    case: scrape for case in cases if scrape.select("train_run_state", run_id=case)
+                }
+            if ended:
+                break
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(20)
+        process.finish()
+        results = [
+            json.loads((node.directory / f"{rank}.json").read_text()) for rank in range(ranks)
+        ]
+        return {case: [result[case] for result in results] for case in cases}, scrapes, process.err

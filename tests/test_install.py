@@ -1,0 +1,50 @@
+"""The package as a user gets it, away from this checkout."""
+
+import os
+import shutil
+import site
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.support.processes import ROOT, program
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_demo_runs_once_installed(node, tmp_path, source):
+    project, environment = tmp_path / "project", tmp_path / "environment"
+    shutil.copytree(ROOT / "otel_train", project / "otel_train")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, project)
+    if source == "wheel":
+        node.python("-m", "build", "--wheel", "--no-isolation", project).finish()
+        (target,) = (project / "dist").glob("*.whl")
+    else:
+        git = [program("git"), "-C", project, "-c", "user.name=test", "-c", "user.email=t@test"]
+        for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
+            subprocess.run([*git, *command], check=True, capture_output=True)
+        target = f"git+file://{project}"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment], check=True)
+    # The dependencies are borrowed. Their .pth files are not, so this checkout stays out of reach.
+    packages = Path(sysconfig.get_path("purelib", vars={"base": environment}))
+    borrowed = [*site.getsitepackages(), *(p for p in sys.path if p.endswith("-packages"))]
+    (packages / "borrowed.pth").write_text("\n".join(borrowed))
+    python, outside = environment / "bin" / "python", {"cwd": os.sep, "PYTHONPATH": None}
+    options = ["--no-deps", "--no-build-isolation", "--ignore-installed", "--no-cache-dir"]
+    node.start(python, "-m", "pip", "install", *options, target, **outside).finish()
+    shutil.rmtree(project)
+
+    demo = node.start(environment / "bin" / "otel-train", "demo", "--steps=20", **outside).finish()
+
+    where = node.start(python, "-c", "import otel_train; print(otel_train.__file__)", **outside)
+    assert where.finish().out.startswith(str(environment))
+    assert (packages / "otel_train" / "py.typed").exists()
+    assert f"Endpoint: http://localhost:{node.port}/metrics" in demo.out
+    assert "passes that as peak_flops" in demo.out
+    step, loss, _, _, mfu, tokens = demo.out.split("\n\nDone")[0].splitlines()[-1].split()
+    assert (step, tokens) == ("20/20", "20,480")  # 2 ranks x 20 steps x 8 rows x 64 bytes
+    assert 0 < float(loss) < 4.5  # it has learned: a guess among 256 bytes scores 5.55
+    assert 0 < float(mfu.rstrip("%")) < 200

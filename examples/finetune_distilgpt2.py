@@ -88,10 +88,11 @@ def main() -> None:
     if arguments.output and rank == 0:
         language_model.save_pretrained(arguments.output)
         tokenizer.save_pretrained(arguments.output)
-    if world_size > 1:
-        dist.barrier()
-        dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    # Once the model is gone: DDP can deadlock if it is the last to let go of a gloo group.
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()

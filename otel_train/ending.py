@@ -34,6 +34,55 @@ def is_oom(error: BaseException | None) -> bool:
     return False
 
 
+class _Interceptor:
+    """Wraps sys.exit and sys.excepthook for as long as anyone listens."""
+
+    def __init__(self) -> None:
+        self._listeners: list[Callable[[BaseException], None]] = []
+        self._installed: list[tuple[str, Any, Any]] = []
+
+    def add(self, listener: Callable[[BaseException], None]) -> None:
+        if not self._listeners:
+            self._install()
+        self._listeners.append(listener)
+
+    def remove(self, listener: Callable[[BaseException], None]) -> None:
+        self._listeners = [other for other in self._listeners if other != listener]
+        while self._installed and not self._listeners:
+            name, wrapper, original = self._installed.pop()
+            if getattr(sys, name) is wrapper:
+                setattr(sys, name, original)
+
+    def _install(self) -> None:
+        exit_, excepthook = sys.exit, sys.excepthook
+
+        def exit_wrapper(code: Any = None, /) -> None:
+            error = SystemExit(code)
+            error.__context__ = sys.exc_info()[1]
+            self._tell(error)
+            exit_(code)
+
+        def excepthook_wrapper(
+            kind: type[BaseException], error: BaseException, trace: TracebackType | None
+        ) -> None:
+            if not hasattr(sys, "ps1"):  # at a prompt, life goes on
+                self._tell(error)
+            excepthook(kind, error, trace)
+
+        for name, wrapper in (("exit", exit_wrapper), ("excepthook", excepthook_wrapper)):
+            original = getattr(sys, name)
+            setattr(sys, name, functools.wraps(original)(wrapper))
+            self._installed.append((name, wrapper, original))
+
+    def _tell(self, error: BaseException) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for listener in self._listeners:
+                listener(error)
+
+
+interceptor = _Interceptor()
+
+
 class ExitWatch:
     """Remembers the exception, or the call of sys.exit, that the process is ending on.
 
@@ -44,31 +93,11 @@ class ExitWatch:
         self._steps = steps
         self._verdict: tuple[int, str, bool] | None = None
         self._earlier_error = id(getattr(sys, "last_value", None))
-        self._undo: list[tuple[str, Any, Any]] = []
-        exit_, excepthook = sys.exit, sys.excepthook
+        interceptor.add(self._note)
 
-        def exit_wrapper(code: Any = None, /) -> None:
-            error = SystemExit(code)
-            error.__context__ = sys.exc_info()[1]
-            self.note(error)
-            exit_(code)
-
-        def excepthook_wrapper(
-            kind: type[BaseException], error: BaseException, trace: TracebackType | None
-        ) -> None:
-            if not hasattr(sys, "ps1"):  # at a prompt, life goes on
-                self.note(error)
-            excepthook(kind, error, trace)
-
-        for name, wrapper in (("exit", exit_wrapper), ("excepthook", excepthook_wrapper)):
-            original = getattr(sys, name)
-            setattr(sys, name, functools.wraps(original)(wrapper))
-            self._undo.append((name, wrapper, original))
-
-    def note(self, error: BaseException | None) -> None:
-        if threading.current_thread() is threading.main_thread():
-            state = state_after(error)
-            self._verdict = self._steps(), state, state == "failed" and is_oom(error)
+    def _note(self, error: BaseException) -> None:
+        state = state_after(error)
+        self._verdict = self._steps(), state, state == "failed" and is_oom(error)
 
     def verdict(self) -> tuple[str, bool]:
         """The state at exit, and whether an OOM brought it about."""
@@ -83,9 +112,7 @@ class ExitWatch:
         return state_after(error), is_oom(error)
 
     def remove(self) -> None:
-        for name, wrapper, original in self._undo:
-            if getattr(sys, name) is wrapper:
-                setattr(sys, name, original)
+        interceptor.remove(self._note)
 
 
 class SigtermMarker:

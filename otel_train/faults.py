@@ -25,12 +25,12 @@ class Faults:
 
     def guard(self, source: str, function: Callable[..., T]) -> Callable[..., T | None]:
         """Wrap `function` so that it never raises, and is dropped if it keeps failing."""
-        failures = 0
+        failures = 0.0
         name = getattr(function, "__qualname__", source)
 
         def guarded(*args: Any) -> T | None:
             nonlocal failures
-            if failures >= FAILURES_BEFORE_OFF or not self.active:
+            if failures > FAILURES_BEFORE_OFF - 1 or not self.active:
                 return None
             try:
                 result = function(*args)
@@ -38,7 +38,8 @@ class Faults:
                 failures += 1
                 self._failed(source, name, error)
                 return None
-            failures = 0
+            if failures:  # a rare failure is forgiven, a hundred successes later
+                failures = max(failures - 0.01, 0)
             return result
 
         return guarded

@@ -129,19 +129,23 @@ class Monitor:
             line += " On loopback it cannot be scraped: set OTEL_EXPORTER_PROMETHEUS_HOST=0.0.0.0."
         return line
 
-    def stop(self, state: str, *, oom: bool, linger: bool) -> None:
+    def stop(self, state: str | None, *, oom: bool, linger: bool) -> None:
+        """With no state, the run is taken off the endpoint."""
         self._stopping.set()
         if self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join(1.0)
-        self._state = state
         if oom:
             self._aggregator.memory.count_fatal_oom()
-        self._publish(final=True)
+        if state is not None:
+            self._state = state
+            self._publish(final=True)
         self._ended_at = time.monotonic()
         if self._node is not None:
             with self._faults.shield("export", "closing the export"):
                 if self._node.file.lock is not None:
                     sigterm_marker.remove(self._node.file.lock)
+                if state is None:
+                    self._node.file.delete()
                 self._node.close(self._settings.linger if linger else 0.0)
 
     def after_fork(self) -> None:

@@ -49,6 +49,8 @@ class Run:
         self._monitor = Monitor(run_id, session, settings, faults)
         self._exit_watch = ending.ExitWatch(lambda: session.recorder.steps)
         self._history = History()
+        # Started by `otel-train run` on a model that may prove not to be the one that trains.
+        self._automatic = False
         guard = session.patches.guard
         self._log = guard(session.values.log, "values")
         self._record = guard(session.values.record, "values")
@@ -128,7 +130,7 @@ class Run:
         state = ending.state_after(error)
         self._end(state, oom=state == "failed" and ending.is_oom(error), linger=linger)
 
-    def _end(self, state: str, *, oom: bool, linger: bool) -> None:
+    def _end(self, state: str | None, *, oom: bool, linger: bool) -> None:
         if self not in _open_runs:
             return
         _open_runs.remove(self)
@@ -140,6 +142,16 @@ class Run:
                 self._monitor.stop(state, oom=oom, linger=linger)
         finally:
             self._faults.active = False
+
+    @property
+    def _provisional(self) -> bool:
+        return self._automatic and not self._session.recorder.steps
+
+    def _withdraw(self) -> None:
+        """End the run as if it had never begun."""
+        global _default_ids_used
+        _default_ids_used -= self._settings.run_id is None
+        self._end(None, oom=False, linger=False)
 
     def __enter__(self) -> Run:
         return self
@@ -207,6 +219,8 @@ def instrument(
         linger=linger,
     )
     layout = read_layout(parallel)
+    for run in [run for run in _open_runs if run._provisional]:
+        run._withdraw()
     for run in _open_runs:
         if run._session.is_for(modules):
             if settings != run._settings and settings != read_settings():

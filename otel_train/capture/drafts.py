@@ -17,6 +17,10 @@ class Forward:
         self.grad = grad
         self.generating = False
         self.differentiated = False
+        # The shapes looked up, while it has run nothing but embeddings; and whether a call of
+        # the model has since taken their place.
+        self.lookups: list[tuple[int, ...]] | None = []
+        self.superseded = False
         self.tokens: int | None = None
         self.samples: int | None = None
         self.length: int | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -36,6 +37,7 @@ class Entry:
         )
         attention = (m for m in model.modules() if isinstance(m, nn.MultiheadAttention))
         self.batch_first = not whole or next((m.batch_first for m in attention), True)
+        self.is_lookup = structure.is_embedding(module)
         self.is_stage = False
         self.called = False
         self.tap: Tap | None = None
@@ -57,7 +59,7 @@ def _parts(module: nn.Module, listed: bool = False) -> Iterator[tuple[nn.Module,
     """The nearest descendants that have a forward and weights, and whether each is in a list."""
     for child in module.children():
         child = structure.unwrap(child)
-        if type(child).forward is nn.Module.forward:
+        if inspect.getattr_static(type(child), "forward") is nn.Module.forward:
             yield from _parts(child, listed or len(list(child.children())) > 8 or _is_list(child))
         elif next(child.parameters(), None) is not None:
             yield child, listed or _is_list(module)
@@ -75,7 +77,8 @@ class Entries:
         self._mailbox = mailbox
         self._listener = listener
         self._layers: list[Entry] = []
-        self.layers_hooked = True
+        self._layers_hooked = True
+        self._bypassed = False
         self._embedding_taps: list[Tap] = []
         patches.on_undo(self._remove)
         # TorchScript would try to compile the hooks.
@@ -99,9 +102,14 @@ class Entries:
                 entry = self._add(Entry(part, model, whole=False, first=first))
                 self._layers += [entry] if listed else []
 
-    def hook_layers(self, wanted: bool) -> None:
-        """Listed layers are hooked only while the model is bypassed: depth must cost nothing."""
-        self.layers_hooked = wanted
+    def note_call(self, entry: Entry) -> None:
+        """Listed layers stay hooked only if the model is ever bypassed: depth must cost nothing."""
+        self._bypassed |= not entry.whole
+        if self._layers_hooked != self._bypassed:
+            self._hook_layers(self._bypassed)
+
+    def _hook_layers(self, wanted: bool) -> None:
+        self._layers_hooked = wanted
         for entry in self._layers:
             if entry.tap is not None:
                 entry.tap.remove()

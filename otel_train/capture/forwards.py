@@ -40,7 +40,7 @@ class Forwards:
         self._call: Call | None = None
         self._resume: Activity | None = None
         self._round: Forward | None = None
-        # Forwards whose output we could not hook: compiled, or inside a reentrant checkpoint.
+        # Forwards whose output we could not hook, such as compiled ones.
         self._presumed: list[Forward] = []
         self._begun = 0
         recorder.on_mail.update(
@@ -85,13 +85,19 @@ class Forwards:
         self, entry: Entry, training: bool, grad: bool, args: Args, kwargs: Kwargs, *, traced: bool
     ) -> None:
         # Hooks that Dynamo has traced must stay, or their going would recompile.
-        if not traced and self.entries.layers_hooked == entry.whole and (entry.whole or grad):
-            self.entries.hook_layers(not entry.whole)
-        forward = self._round
+        if not traced and (entry.whole or grad):
+            self.entries.note_call(entry)
+        forward, handed = self._round, []
+        if forward is not None and forward.lookups and entry.has_embedding and not entry.is_lookup:
+            # The script looked the embeddings up itself, to hand them to the model.
+            handed, forward.lookups, forward.superseded, forward = forward.lookups, None, True, None
         if entry.whole or forward is None or forward.lead is entry or forward.training != training:
             forward = self._begin(entry, training, grad)
+        if not entry.is_lookup:
+            forward.lookups = None
         self._round = None if entry.whole else forward
         self._call = call = Call(entry, forward, grad, traced)
+        call.handed = handed
         if not traced:
             self._resume = self._recorder.switch(forward)
         # A frozen part that the script runs without gradients is still the step's work.
@@ -131,15 +137,17 @@ class Forwards:
             # The script reached past every hooked module. Its tokens can still be counted.
             forward = self._round = self._begin(None, module.training, True)
             tokens.add_tokens(forward, [shape], batch_first=True)
-            forward.dtype = dtype
-            self._ledger.bypassed(forward, self.entries.all[0])
+            forward.dtype, forward.lookups = dtype, [shape]
             if not self._hook_outputs(forward, output):
                 self._presume(forward)
 
     def _embedded(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         if self._call is not None:
             self._call.embedded.append(shape)
-            self._call.forward.dtype = dtype
+            forward = self._call.forward
+            forward.dtype = dtype
+            if forward.lookups is not None and forward.lead is not None:
+                forward.lookups = [*forward.lookups, shape]
 
     def _leave(self, entry: Entry, module: nn.Module, output: Any) -> None:
         recorder = self._recorder
@@ -202,7 +210,9 @@ class Forwards:
             return call.embedded
         if not entry.whole and not entry.has_embedding:
             return []
-        shapes = tokens.token_shapes(inputs, call.embedded, has_embedding=entry.has_embedding)
+        shapes = tokens.token_shapes(
+            inputs, call.embedded or call.handed, has_embedding=entry.has_embedding
+        )
         labels = inputs.named.get("labels")
         if entry.encoder_decoder and "input_ids" in inputs.named and len(shapes) == 1:
             shapes += [] if labels is None else [tuple(labels.shape)]
@@ -210,6 +220,11 @@ class Forwards:
 
     def _hook_outputs(self, forward: Forward, output: Any) -> bool:
         """False if a backward might reach this output without our hearing of it."""
+        hook = partial(self._on_gradient, forward)
+        if not torch.is_grad_enabled():  # inside a reentrant checkpoint, whose node stands in
+            if (node := private.outermost_function_node()) is not None:
+                node.register_prehook(hook)
+            return node is not None
         if isinstance(output, Tensor):
             outputs = [output]
         else:
@@ -220,12 +235,11 @@ class Forwards:
             del outputs[_MAX_OUTPUT_HOOKS // 2 : -_MAX_OUTPUT_HOOKS // 2]
             if not found:
                 return False
-        hook = partial(self._on_gradient, forward)
         for tensor in outputs:
             # The base's node, since an in-place change to a view cuts the view's own node out.
             if (node := private.base_of(tensor).grad_fn or tensor.grad_fn) is not None:
                 node.register_prehook(hook)
-        return torch.is_grad_enabled()
+        return True
 
     def _presume(self, forward: Forward) -> None:
         presumed = self._presumed
@@ -238,8 +252,10 @@ class Forwards:
     def _differentiate(self, forward: Forward, _: Any = None) -> None:
         recorder = self._recorder
         recorder.reached = recorder.worked = recorder.sighted = True
-        if not forward.differentiated:
+        if not forward.differentiated and not forward.superseded:
             forward.differentiated = True
+            if forward.lead is None:
+                self._ledger.bypassed(forward, self.entries.all[0])
             recorder.draft.forwards.append(forward)
 
     def before_backward(self) -> None:

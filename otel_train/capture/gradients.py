@@ -22,7 +22,7 @@ _UNCLIPPED = -1
 
 
 def watch_scalers(recorder: Recorder, patches: Patches, losses: Losses, steps: Steps) -> None:
-    wrapped: weakref.WeakSet[type] = weakref.WeakSet()
+    seen: weakref.WeakSet[type] = weakref.WeakSet()
 
     def scaled(scaler: Any) -> None:
         if scaler.is_enabled():
@@ -39,8 +39,8 @@ def watch_scalers(recorder: Recorder, patches: Patches, losses: Losses, steps: S
 
     def wrap(cls: type[Any]) -> None:
         # ShardedGradScaler and others override these without calling their parent.
-        if cls not in wrapped:
-            wrapped.add(cls)
+        if cls not in seen:
+            seen.add(cls)
             if "scale" in vars(cls):
                 mailbox = recorder.mailbox
                 patches.wrap(

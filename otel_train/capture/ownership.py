@@ -47,6 +47,11 @@ class Ownership:
         models = self.models()
         return [module for module in self.surroundings() if unwrap(module) in models]
 
+    def holds_model(self, outer: nn.Module) -> bool:
+        """Whether a trainer's wrapper is around our model. Usually the first few modules tell."""
+        models = self.models()
+        return any(module is model for module in outer.modules() for model in models)
+
     def _refresh(self) -> None:
         # Wrapping with FSDP, or adding adapters, replaces and adds parameters.
         own = {id(p): p for model in self.models() for p in model.parameters()}

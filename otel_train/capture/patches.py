@@ -73,7 +73,7 @@ class Patches:
                 self._faults.unknown(signal, f"No {signal}: this version has no {name} to watch.")
             return
         inherited = isinstance(owner, type) and name not in vars(owner)
-        wrapper = _wrapper(
+        wrapper = wrapped(
             original, before and self.guard(before), after and self.guard(after), traced
         )
         setattr(owner, name, wrapper)
@@ -86,7 +86,9 @@ class Patches:
                 self._undo.pop()()
 
 
-def _wrapper(original: Any, before: Any, after: Any, traced: Any) -> Any:
+def wrapped(original: Any, before: Any, after: Any, traced: Any) -> Any:
+    """`original` between callbacks that are guarded already. See `Patches.wrap`."""
+
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():

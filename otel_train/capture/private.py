@@ -6,6 +6,7 @@ tests/capture/test_private.py fails when one goes. Tried on torch 2.13.
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -132,6 +133,31 @@ def running_modules() -> list[torch.nn.Module]:
     return [module for frame in frames() if (module := module_of(frame)) is not None]
 
 
+def outermost_function_node() -> Any:
+    """The autograd node of the outermost custom Function whose forward is running."""
+    node = None
+    for callee, frame in itertools.pairwise(frames()):
+        if _is_function_apply(frame) and callee.f_code.co_varnames:
+            node = callee.f_locals.get(callee.f_code.co_varnames[0])
+    return node if isinstance(node, torch.autograd.function.BackwardCFunction) else None
+
+
+def whereabouts() -> tuple[torch.nn.Module | None, list[str]]:
+    """The innermost running module, and the names of the custom Functions running inside it."""
+    functions: list[str] = []
+    for frame in frames():
+        if (module := module_of(frame)) is not None:
+            return module, functions
+        if _is_function_apply(frame):
+            functions.append(frame.f_locals["cls"].__name__)
+    return None, functions
+
+
+def _is_function_apply(frame: FrameType) -> bool:
+    in_torch = frame.f_globals.get("__name__") == "torch.autograd.function"
+    return in_torch and frame.f_code.co_name == "apply"
+
+
 def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
     """The module's own parameters, as the live dict that FSDP and others swap them in."""
     return module._parameters
@@ -209,5 +235,7 @@ def loss_scale_of(scaler: Any) -> torch.Tensor | None:
 
 def fake_tensor_mode() -> Any:
     from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    return FakeTensorMode(allow_non_fake_inputs=True)
+    # The shape environment lets a forward assert things about values that it cannot read.
+    return FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)

@@ -32,6 +32,8 @@ from otel_train.capture.reader import Reader
 from otel_train.capture.recorder import Recorder
 from otel_train.capture.shares import Accountant
 from otel_train.capture.steps import Steps
+from otel_train.capture.trainers.deepspeed import watch_deepspeed
+from otel_train.capture.trainers.progress import Trainers
 from otel_train.capture.values import Values
 from otel_train.faults import Faults
 from otel_train.records import Facts, Layout, Record
@@ -92,7 +94,10 @@ class Session:
             recorder, ownership.surroundings, layout, settings.loss_reduction
         )
         watch_scalers(recorder, patches, losses, self.steps)
-        Norms(recorder, patches, ownership)
+        norms = Norms(recorder, patches, ownership)
+
+        self._trainers = Trainers(recorder, patches, settings)
+        watch_deepspeed(patches, ownership, losses, self.steps, norms)
 
         self._survey = patches.guard(self._survey_model)
         self._settle = patches.guard(self._discovery.settle)
@@ -138,9 +143,16 @@ class Session:
         return self.recorder.facts.step_offset + self.recorder.steps
 
     def resume(self, global_step: int, restarts: int) -> None:
-        recorder = self.recorder
+        recorder, self._trainers.sets_step = self.recorder, False
         placement = replace(recorder.facts.placement, restarts=restarts)
         recorder.learn(step_offset=global_step - recorder.steps, placement=placement)
+
+    def trains(self, optimizer: torch.optim.Optimizer) -> bool:
+        return any(self._ownership.owns(p) for g in optimizer.param_groups for p in g["params"][:1])
+
+    @property
+    def has_run(self) -> bool:
+        return self.recorder.steps > 0 or any(entry.called for entry in self._forwards.entries.all)
 
     def _is_training(self) -> bool:
         return any(model.training for model in self._ownership.models())
@@ -160,6 +172,8 @@ class Session:
 
     def _before_forward(self, call: Call) -> None:
         assert call.inputs is not None
+        if self._trainers.expected:
+            self._trainers.look()
         if not self.recorder.steps:
             self._ownership.note_callers()
             # With parameters offloaded to the host, only the inputs show the device.

@@ -18,7 +18,7 @@ from otel_train.capture.drafts import Activity, Draft
 from otel_train.capture.late import Scalar
 from otel_train.capture.losses import Losses
 from otel_train.capture.ownership import Ownership, Role
-from otel_train.capture.patches import Args, Kwargs, Patches
+from otel_train.capture.patches import Args, Kwargs, Patches, wrapped
 from otel_train.capture.recorder import Recorder
 
 MAX_GROUPS = 8
@@ -31,22 +31,23 @@ class Steps:
         self._recorder = recorder
         self._losses = losses
         self._ownership = ownership
-        self._manual = False
+        self._manual = self._held = False
+        self._trainer_resume: Activity = "other"
         self._last: Draft | None = None
         # The ids of the optimizers that have taken part in the last step.
         self._round: set[int] = set()
         self._inside: int | None = None
         self._resume: Activity | None = None
-        self._cleared_inside = False
         self._stepped_in_backward = False
         self._groups = _GroupLabels()
 
         before, after = patches.guard(self._before), patches.guard(self._after)
         mailbox = recorder.mailbox
 
-        def pre_hook(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
-            if not is_dynamo_compiling():
-                before(optimizer)
+        self._closure_done = patches.guard(self._after_closure)
+
+        def pre_hook(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> Any:
+            return None if is_dynamo_compiling() else before(optimizer, args, kwargs)
 
         def post_hook(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
             if is_dynamo_compiling():
@@ -62,15 +63,25 @@ class Steps:
         recorder.on_mail["optimizer"] = self._on_compiled_step
         losses.on_backward_end.append(self._after_backward)
 
-    def _before(self, optimizer: Optimizer) -> None:
+    def _before(self, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> Any:
+        """Gives the step's arguments anew if there is a closure to follow, else None."""
         if self._losses.in_backward:
-            return
+            return None
         recorder = self._recorder
         recorder.read_mail()
-        if self._ownership.role(optimizer) is not Role.FOREIGN:
-            if self._resume is None:
-                self._resume = recorder.switch("optimizer")
-            self._inside, self._cleared_inside, self._losses.repeating = id(optimizer), False, False
+        if self._ownership.role(optimizer) is Role.FOREIGN:
+            return None
+        if self._resume is None:
+            self._resume = recorder.switch("optimizer")
+        self._inside, self._losses.repeating = id(optimizer), False
+        if callable(closure := kwargs.get("closure")):
+            return args, {**kwargs, "closure": wrapped(closure, None, self._closure_done, None)}
+        if len(args) == 2 and callable(args[1]) and not isinstance(args[1], torch.nn.Module):
+            return (args[0], wrapped(args[1], None, self._closure_done, None)), kwargs
+        return None
+
+    def _after_closure(self, *_: Any) -> None:
+        self._losses.repeating = self._inside is not None
 
     def _on_compiled_step(self, optimizer: Optimizer) -> None:
         self._inside = id(optimizer)
@@ -98,13 +109,13 @@ class Steps:
         # With no backward to go by, a step begins where an optimizer comes round again. The hooks
         # fire twice where one step() calls its parent's, but only the first time has `begun`.
         again = not recorder.sighted and begun and (key in self._round or not self._round)
-        if self._manual or recorder.worked or again:
+        if self._manual or self._held or recorder.worked or again:
             self._note_rates(optimizer)
             # A fused optimizer is called even for a step that it skips on the device.
             found_inf = 1.0 if skipped else vars(optimizer).get("found_inf")
             if found_inf is not None:
                 recorder.draft.skipped = recorder.stage(found_inf)
-            if not self._manual:
+            if not self._manual and not self._held:
                 self._round = {key}
                 self._last = recorder.end_step()
         elif key not in self._round:
@@ -113,30 +124,25 @@ class Steps:
                 recorder.submit_scalars("learning_rates", rates)
 
     def skip(self, optimizer: Optimizer) -> None:
-        """The gradient scaler or a trainer is done with a step. If it is still open, it skipped."""
+        """The gradient scaler is done with a step. If it is still open, it skipped."""
         self._recorder.read_mail()
-        if self._recorder.worked and id(optimizer) not in self._stepped_by_hand():
+        stepped = (self._manual or self._held) and id(optimizer) in self._round
+        if self._recorder.worked and not stepped:
             self._updated(optimizer, skipped=True)
-
-    def _stepped_by_hand(self) -> set[int]:
-        return self._round if self._manual else set()
 
     def _after_backward(self) -> None:
         if self._stepped_in_backward:
             self._stepped_in_backward = False
             if not self._manual:
                 self._last = self._recorder.end_step()
-        elif self._inside is not None and not self._cleared_inside:
-            self._losses.repeating = True
 
     def _on_zero_grad(self, args: Args, kwargs: Kwargs) -> None:
         if not self._losses.loss.terms and self._inside is None:
             return
-        if self._manual or self._losses.in_backward:
+        if self._manual or self._held or self._losses.in_backward:
             return
         self._recorder.read_mail()
         if self._inside is not None:
-            self._cleared_inside = True
             self._losses.repeating = bool(self._losses.loss.terms)
         elif self._ownership.role(args[0]) is Role.WHOLE:
             self._losses.discard()
@@ -144,7 +150,7 @@ class Steps:
     def _note_rates(self, optimizer: Optimizer) -> None:
         draft = self._recorder.draft
         draft.learning_rates = {**(draft.learning_rates or {}), **self._rates(optimizer)}
-        if self._manual:
+        if self._manual or self._held:
             self._round.add(id(optimizer))
 
     def _rates(self, optimizer: Optimizer, later: bool = False) -> dict[str, Scalar]:
@@ -157,6 +163,18 @@ class Steps:
             if isinstance(rate := group.get("lr"), (float, int))
             or (isinstance(rate, torch.Tensor) and rate.numel() == 1)
         }
+
+    def hold(self) -> None:
+        """A trainer's own step begins, and will have more to say after its optimizers are done."""
+        self._held, self._round = True, set()
+        self._trainer_resume = self._recorder.switch("optimizer")
+
+    def release(self, *, completed: bool, skipped: bool) -> None:
+        recorder, self._held = self._recorder, False
+        recorder.switch(self._trainer_resume)
+        if completed and not self._manual:
+            recorder.draft.skipped = 1.0 if skipped else recorder.draft.skipped
+            self._last = recorder.end_step()
 
     def step_by_hand(self) -> None:
         recorder, last = self._recorder, self._last

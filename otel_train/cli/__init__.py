@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from otel_train.version import __version__
 
-_COMMANDS = ("demo",)
+_COMMANDS = ("demo", "run")
 
 
 class CommandError(Exception):
@@ -27,7 +27,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         subparser = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.configure(subparser)
         subparser.set_defaults(main=module.main)
-    arguments = parser.parse_args(argv)
+    words, rest = list(sys.argv[1:] if argv is None else argv), []
+    if words[:1] == ["run"] and words[1:2] not in (["-h"], ["--help"]):
+        words, rest = words[:1], words[1:]  # all the script's, whatever they look like
+    arguments = parser.parse_args(words, argparse.Namespace(rest=rest))
     try:
         code: int = arguments.main(arguments)
     except CommandError as error:

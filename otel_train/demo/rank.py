@@ -54,9 +54,10 @@ def train(plan: argparse.Namespace) -> None:
         optimizer.zero_grad()
         if os.getppid() != parent:
             sys.exit("the demo's launcher has gone")
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     train(argparse.Namespace(**json.loads(sys.argv[1])))
+    # Once the model is gone: DDP can deadlock if it is the last to let go of a gloo group.
+    dist.barrier()
+    dist.destroy_process_group()

@@ -58,6 +58,10 @@ class RankFile:
         known = {name: value for name, value in vars(snapshot).items() if value is not None}
         write_json(self._path, {"format": FORMAT, "written": time.monotonic(), "snapshot": known})
 
+    def delete(self) -> None:
+        self._path.unlink(missing_ok=True)
+        self._lock_path.unlink(missing_ok=True)
+
     def release(self) -> None:
         close_in_child.discard(self.release)
         _own_locks.discard(self._lock_path)

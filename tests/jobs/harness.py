@@ -6,9 +6,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.tensor.debug
 
 
-def main(cases):
+def main(cases, fresh_groups=True):
     """Arguments: a folder for each rank's results, then the names of the cases to run."""
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
@@ -18,7 +19,8 @@ def main(cases):
         known = set(dist.distributed_c10d._world.pg_map)
         results[name] = cases[name](name)
         dist.barrier()
-        for group in set(dist.distributed_c10d._world.pg_map) - known:
+        # Left in place, one case's named groups would be evidence for the next.
+        for group in set(dist.distributed_c10d._world.pg_map) - known if fresh_groups else ():
             dist.destroy_process_group(group)
         torch.distributed.tensor.debug._clear_sharding_prop_cache()
     Path(sys.argv[1], f"{dist.get_rank()}.json").write_text(json.dumps(results))

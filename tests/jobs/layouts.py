@@ -4,7 +4,6 @@ import functools
 
 import torch
 import torch.distributed as dist
-import torch.distributed.tensor.debug
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy

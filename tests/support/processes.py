@@ -106,7 +106,7 @@ class Process(subprocess.Popen):
     def err(self):
         return self._paths[1].read_text()
 
-    def finish(self, code=0, seconds=400):
+    def finish(self, code=0, seconds=180):
         assert self.wait(seconds) == code, self.out[-3000:] + self.err[-6000:]
         return self
 

@@ -53,6 +53,7 @@ class Counter(TorchFunctionMode):
         self.failure: str | None = None
         self._live = live
         self._tallies: list[_Tally] = []
+        self._by_node: dict[Any, list[_Tally]] = defaultdict(list)
         self._marks: dict[int, _Mark] = {}
         # Modules that seem to have done heavy work out of our sight, and those seen doing it.
         self._suspects: dict[int, str] = {}
@@ -133,9 +134,11 @@ class Counter(TorchFunctionMode):
         if function is not None and re.search("loss|entropy|jsd", function, re.I):
             raise Uncountable(f"{function} mixes forward and backward products")
         output = next(iter(_tensors([result])))
-        node = private.base_of(output).grad_fn if self._live else None
+        node = private.base_of(output).grad_fn
         for product in products:
             sides = [product.left, product.right]
+            if not isinstance(product.flops, int):
+                raise Uncountable(f"the size of a {name} depends on the data")
             with_grad = sum(any(map(self._needs_grad, side)) for side in sides)
             differentiable = hidden or torch.is_grad_enabled()
             term = self._term(product, module, output)
@@ -152,7 +155,10 @@ class Counter(TorchFunctionMode):
             self._tallies.append(tally)
             if node is not None and len(_tensors([result])) == 1:
                 tally.reached = False
-                node.register_prehook(tally.reach)
+                if self._live:  # no reference to the node, which would keep the graph alive
+                    node.register_prehook(tally.reach)
+                else:
+                    self._by_node[node].append(tally)
 
     def _term(self, product: Product, module: nn.Module | None, output: Tensor) -> Term:
         weights = [t for t in (product.right[0], product.left[0]) if self._is_weight(t)]
@@ -178,6 +184,16 @@ class Counter(TorchFunctionMode):
         self._sharding_is_declared |= local or is_distributed
         return Term(local=local and not is_distributed)
 
+    def reach_from(self, outputs: Iterable[Tensor]) -> None:
+        """For a twin, which runs no backward: follow the graph as one would."""
+        waiting, seen = [output.grad_fn for output in outputs], set()
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in seen:
+                seen.add(node)
+                waiting += [earlier for earlier, _ in node.next_functions]
+                for tally in self._by_node.get(node, ()):
+                    tally.reach(None)
+
     def problem(self) -> str | None:
         unseen = (why for module, why in self._suspects.items() if module not in self._cleared)
         return self.failure or next(unseen, None)
@@ -193,8 +209,9 @@ class Counter(TorchFunctionMode):
             if term.attention:
                 term = term._replace(over_row=True) if length in tally.keys else term
                 term = term if term.over_row else term._replace(window=None)
+            term = term._replace(convolution="conv" in tally.name)
             flops[term] += amount
-            by_kind[tally.dtype, "conv" in tally.name] += amount
+            by_kind[tally.dtype, term.convolution] += amount
         dtype, convolutional = max(by_kind, key=by_kind.__getitem__, default=(None, False))
         ambiguous = self._communicates and not self._sharding_is_declared
         source = "observed" if self._live else "twin"
@@ -213,14 +230,5 @@ def _tensors(values: Iterable[Any]) -> list[Tensor]:
 
 def _whereabouts() -> tuple[nn.Module | None, str | None]:
     """The innermost running module, and the custom Function that it has called, if any."""
-    function = None
-    for frame in private.frames():
-        if (module := private.module_of(frame)) is not None:
-            return module, function
-        if (
-            frame.f_code.co_name == "apply"
-            and frame.f_globals["__name__"] == "torch.autograd.function"
-        ):
-            name = frame.f_locals["cls"].__name__
-            function = function if "checkpoint" in name.lower() else name
-    return None, function
+    module, functions = private.whereabouts()
+    return module, next((name for name in functions if "checkpoint" not in name.lower()), None)

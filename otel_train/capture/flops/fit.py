@@ -56,6 +56,11 @@ class Fit:
 
     def _solve(self, variables: tuple[int, ...]) -> list[tuple[int, list[Fraction]]] | None:
         """Gaussian elimination in exact arithmetic. Each row is features, then FLOPs by term."""
+        # Strides round sizes down, so a convolution over a changing size follows no polynomial.
+        for term in (term for term in self._terms if term.convolution):
+            per_row = {work.flops.get(term, 0) / max(s[0], 1) for s, work in self._observed.items()}
+            if len(per_row) > 1:
+                return None
         basis: list[tuple[int, list[Fraction]]] = []
         confirmed = False
         for sizes, work in self._observed.items():

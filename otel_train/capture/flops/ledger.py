@@ -51,6 +51,7 @@ class Call:
         self.grad = grad
         self.traced = traced
         self.embedded: list[tuple[int, ...]] = []
+        self.handed: list[tuple[int, ...]] = []  # looked up by the script just before the call
 
 
 class _Kind:

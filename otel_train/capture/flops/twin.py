@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from otel_train import messages
 from otel_train.capture import model as structure
 from otel_train.capture import private
-from otel_train.capture.batches import Shaped, map_tensors
+from otel_train.capture.batches import Shaped, map_tensors, tensors_in
 from otel_train.capture.flops.counter import Counter
 from otel_train.capture.flops.work import Uncountable, Work
 from otel_train.capture.patches import Args, Kwargs
@@ -28,8 +28,12 @@ _MAX_DEPTH = 4
 # Patches of forward close over the live module, and Lightning's logging reaches its trainer.
 _DROPPED = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl")
 _CLEARED = ("_trainer", "_fabric")
-# These recompute a weight from its parts before each forward, so the twin needs them.
-_KEPT_HOOKS = ("WeightNorm", "SpectralNorm")
+
+
+def _is_part_of_forward(hook: Any) -> bool:
+    """Norms remake a weight in a hook, and transformers collects hidden states in one."""
+    package = str(getattr(hook, "__module__", "")).partition(".")[0]
+    return package == "transformers" or structure.is_a(hook, "WeightNorm", "SpectralNorm")
 
 
 class _Builder:
@@ -58,7 +62,7 @@ class _Builder:
             if name in _DROPPED or name in own:
                 continue
             if name.startswith("_") and "hooks" in name and isinstance(value, dict):
-                kept = {k: v for k, v in value.items() if structure.is_a(v, *_KEPT_HOOKS)}
+                kept = {k: v for k, v in value.items() if _is_part_of_forward(v)}
                 vars(twin)[name] = OrderedDict(kept)
             elif value is private.parameter_table(live):
                 vars(twin)[name] = {key: None for key in value if value[key] is None}
@@ -128,7 +132,11 @@ def count(module: nn.Module, args: Args, kwargs: Kwargs, length: int | None, gra
             twin = builder.module(module)
             fake_args, fake_kwargs = map_tensors((args, kwargs), builder.tensor)
             with counter:
-                twin(*fake_args, **fake_kwargs)
+                output = twin(*fake_args, **fake_kwargs)
+            outputs: list[tuple[Any, Any]] = []
+            tensors_in(output, outputs)
+            losses = [tensor for name, tensor in outputs if name == "loss"]
+            counter.reach_from(losses or [tensor for _, tensor in outputs])
     except Uncountable:
         raise
     except Exception as error:
@@ -136,4 +144,4 @@ def count(module: nn.Module, args: Args, kwargs: Kwargs, length: int | None, gra
         raise Uncountable(f"its forward does not run on fake tensors ({cause})") from None
     if (problem := counter.problem()) is not None:
         raise Uncountable(problem)
-    return counter.work(length)
+    return counter.work(length, backward_seen=bool(outputs))

@@ -19,6 +19,7 @@ class Term(NamedTuple):
     window: int | None = None
     # One tensor-parallel rank's part, where other terms are the whole group's.
     local: bool = False
+    convolution: bool = False
 
 
 class Work(NamedTuple):

@@ -68,6 +68,11 @@ def _from_wrapper(evidence: Evidence, module: Any, found: dict[int, Any]) -> Non
     elif is_a(module, "FullyShardedDataParallel"):
         groups = [vars(module).get("_inter_node_pg"), module.process_group]
         evidence.add_reducing("fsdp", [meshes.ranks_of(group) for group in groups if group])
+    elif is_a(module, "DeepSpeedEngine"):
+        group = getattr(module, "seq_data_parallel_group", None) or module.data_parallel_group
+        evidence.add_reducing("deepspeed", [meshes.ranks_of(group)])
+        if (sequence := getattr(module, "seq_parallel_group", None)) is not None:
+            evidence.roles["cp"].append(meshes.ranks_of(sequence))
     elif (state := _replicate_state(module)) is not None:
         _from_wrapper(evidence, state, found)
     for name in ("device_mesh", "_device_mesh"):

@@ -19,6 +19,9 @@ from otel_train.capture.patches import Args, Kwargs, Patches
 from otel_train.capture.taps import Tap
 from otel_train.capture.traced import Mailbox
 
+# These would try to make our hooks a part of the model that they produce.
+_CONVERTERS = (("torch.jit._recursive", "create_script_module"), ("torch.export._trace", "_export"))
+
 
 class Entry:
     """A module that the script may call: the model, or a part of it that bypasses its hooks."""
@@ -81,14 +84,10 @@ class Entries:
         self._bypassed = False
         self._embedding_taps: list[Tap] = []
         patches.on_undo(self._remove)
-        # TorchScript would try to compile the hooks.
-        patches.wrap_when_imported(
-            "torch.jit._recursive",
-            "create_script_module",
-            "",
-            before=self._lift,
-            after=lambda lifted, _: lifted.close(),
-        )
+        for module, name in _CONVERTERS:
+            patches.wrap_when_imported(
+                module, name, "", before=self._lift, after=lambda lifted, _: lifted.close()
+            )
 
     def add(self, model: nn.Module, *, first: bool) -> None:
         wholes = [model, *filter(None, [structure.adapted(model)])]
@@ -104,7 +103,8 @@ class Entries:
 
     def note_call(self, entry: Entry) -> None:
         """Listed layers stay hooked only if the model is ever bypassed: depth must cost nothing."""
-        self._bypassed |= not entry.whole
+        # A head that is called on its own, as for a chunked loss, says nothing of the layers.
+        self._bypassed |= not entry.whole and (entry.has_embedding or not self.all[0].has_embedding)
         if self._layers_hooked != self._bypassed:
             self._hook_layers(self._bypassed)
 

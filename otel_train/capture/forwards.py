@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from otel_train.capture import private, tokens
 from otel_train.capture.batches import Inputs, tensors_in
@@ -31,7 +31,17 @@ class Forwards:
         guard = patches.guard
         listener = Listener(guard(self._enter), guard(self._leave), guard(self._embed))
         self.entries = Entries(patches, recorder.mailbox, listener)
-        self._on_gradient = guard(self._differentiate)
+        differentiate, mailbox = guard(self._differentiate), recorder.mailbox
+
+        def on_gradient(forward: Forward, _: Any) -> None:
+            if is_dynamo_compiling():  # compiled autograd
+                mailbox.post("gradient", forward)
+            else:
+                differentiate(forward)
+
+        private.skip_frames(on_gradient, callees=True)
+        self._on_gradient = on_gradient
+        recorder.on_mail["gradient"] = self._differentiate
         self._begin_count = guard(ledger.begin, "flops")
         self._end_count = guard(ledger.end, "flops")
         # Called as each training forward begins, and as it ends.
@@ -249,7 +259,7 @@ class Forwards:
         if len(presumed) < _MAX_PRESUMED:
             presumed.append(forward)
 
-    def _differentiate(self, forward: Forward, _: Any = None) -> None:
+    def _differentiate(self, forward: Forward) -> None:
         recorder = self._recorder
         recorder.reached = recorder.worked = recorder.sighted = True
         if not forward.differentiated and not forward.superseded:

@@ -85,8 +85,9 @@ class Norms:
             )
             patches.wrap(utils, "clip_grads_with_norm_", before=self._clip, traced=traced)
             patches.wrap(utils, "get_total_norm", before=self._first_gradient, after=self._returned)
-        else:
-            patches.wrap(utils, "clip_grad_norm_", after=self.returned_for_model)
+        else:  # before torch 2.6, the inner function is the one in the decorator's closure
+            cell = (utils.clip_grad_norm_.__closure__ or [None])[0]
+            patches.wrap(cell, "cell_contents", "gradient norm", after=self._clipped)
         patches.wrap_when_imported(
             "torch.distributed.fsdp.fully_sharded_data_parallel",
             "FullyShardedDataParallel.clip_grad_norm_",
@@ -126,6 +127,12 @@ class Norms:
         self._norms.pop(_UNCLIPPED, None)
         if parameters and self._is_ours(parameters[0], parameters[-1]):
             self.note(norm, id(next((p for p in parameters if p.requires_grad), None)))
+
+    def _clipped(self, args: Args, norm: Any) -> None:
+        parameters = args[0] if args else None
+        # A generator has been used up, but whether our backward ran last tells enough.
+        if norm is not RAISED and (isinstance(parameters, list | tuple) or self._recorder.reached):
+            self._clip((parameters, None, norm), {})
 
     def _is_ours(self, *parameters: Any) -> bool:
         return (

@@ -89,6 +89,7 @@ class Losses:
         recorder, (previous, roots, weights) = self._recorder, token
         self.in_backward = False
         recorder.release(previous)
+        recorder.read_mail()
         if result is RAISED:
             return
         if recorder.reached or not recorder.sighted:

@@ -112,7 +112,7 @@ def wrapped(original: Any, before: Any, after: Any, traced: Any) -> Any:
 def _restore(owner: Any, name: str, wrapper: Any, inherited: bool) -> None:
     """A wrapper that someone has wrapped in turn stays, idle, until that one is removed."""
     wrapper._otel_train_retired = True
-    current = vars(owner).get(name)
+    current = vars(owner).get(name) if isinstance(owner, type) else getattr(owner, name, None)
     if current is not wrapper:
         return
     while getattr(current, "_otel_train_retired", False):

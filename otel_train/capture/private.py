@@ -1,7 +1,7 @@
 """torch's private names that capture calls, each looked up here and nowhere else.
 
 Those that it wraps go through `Patches.wrap`. Where a name is missing, its one signal is lost.
-tests/capture/test_private.py fails when one goes. Tried on torch 2.13.
+tests/capture/test_private.py fails when one goes. Tried on torch 2.4 and 2.13.
 """
 
 from __future__ import annotations
@@ -44,8 +44,7 @@ HOOK_TABLES = (
     "_forward_hooks_with_kwargs",
     "_forward_hooks_always_called",
 )
-# Every function from torch.compile calls this one, with Dynamo's callback, before it runs.
-COMPILE_ENTRY = ("torch._dynamo.eval_frame", "_maybe_set_eval_frame")
+DYNAMO = "torch._dynamo.eval_frame"
 
 
 def in_backward() -> bool:
@@ -86,13 +85,40 @@ def without_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     return older_torch
 
 
-def allowing_side_effects(function: Callable[..., None], *args: Any) -> None:
-    """For traced code: a write inside a compiled checkpoint() would otherwise break the graph."""
-    utils = torch._dynamo.utils
-    if hasattr(utils, "_disable_side_effect_safety_checks_for_current_subtracer"):
-        utils._disable_side_effect_safety_checks_for_current_subtracer(function, *args)
+def compile_entry(dynamo: Any) -> str | None:
+    """The name of what every compiled function calls, with Dynamo's callback, before it runs."""
+    return next(
+        (n for n in ("_maybe_set_eval_frame", "set_eval_frame") if hasattr(dynamo, n)), None
+    )
+
+
+def _may_write() -> bool:
+    """Dynamo runs this for real while it traces, and takes the answer as a constant."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer = InstructionTranslator.current_tx()
+    return not tracer.export and (_can_escape() or tracer.output.current_tracer.parent is None)
+
+
+vars(_may_write)["_dynamo_marked_constant"] = True
+_is_exporting = getattr(torch.compiler, "is_exporting", None)
+
+
+def _can_escape() -> bool:
+    return hasattr(torch._dynamo.utils, "_disable_side_effect_safety_checks_for_current_subtracer")
+
+
+def write_while_traced(write: Callable[..., None], *args: Any) -> None:
+    """Make a side effect in traced code, unless it would end up in an export or break a graph."""
+    if _is_exporting is None or not _can_escape():
+        if not _may_write():
+            return
+    elif _is_exporting():
+        return
+    if _can_escape():  # which a write inside a compiled checkpoint() needs
+        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(write, *args)
     else:
-        function(*args)
+        write(*args)
 
 
 def remove_mode(mode: object) -> None:
@@ -117,8 +143,7 @@ def frames() -> Iterator[FrameType]:
 def under_compile() -> bool:
     """Whether the caller runs, untraced, below a function from torch.compile."""
     return any(
-        "callback" in frame.f_code.co_freevars
-        and frame.f_globals.get("__name__") == COMPILE_ENTRY[0]
+        "callback" in frame.f_code.co_freevars and frame.f_globals.get("__name__") == DYNAMO
         for frame in frames()
     )
 

@@ -9,11 +9,7 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
 from otel_train.capture import private
-
-_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
 
 
 class Entry:
@@ -30,12 +26,10 @@ class Mailbox:
         self.evaluated = False
 
     def post(self, kind: str, *payload: Any) -> None:
-        if not _is_exporting():
-            private.allowing_side_effects(_link, self, kind, payload)
+        private.write_while_traced(_link, self, kind, payload)
 
     def post_eval(self) -> None:
-        if not _is_exporting():
-            private.allowing_side_effects(_flag, self)
+        private.write_while_traced(_flag, self)
 
     def take(self) -> list[Entry]:
         entries = []

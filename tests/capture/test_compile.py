@@ -8,7 +8,7 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import otel_train
-from tests.support.models import Block, Gpt, clean, ids, loss_of, model_t, torch_flops
+from tests.support.models import Block, Gpt, clean, ids, loss_of, model_t, sgd, torch_flops
 
 LENGTHS = (32, 32, 16, 24, 8, 12, 20)
 
@@ -187,3 +187,20 @@ def test_a_model_that_was_compiled_and_run_before_the_call():
     loss_of(model(ids())).backward()
     torch.optim.SGD(model.parameters()).step()
     assert (clean(run).tokens, clean(run).flops) == (64, torch_flops(Gpt(), ids()))
+
+
+def test_compiled_autograd():
+    def loop(model, backend, compiled):
+        forward, optimizer, losses = torch.compile(model, backend=backend), sgd(model), []
+        for _ in range(5):
+            losses.append(loss_of(forward(ids())))
+            with torch._dynamo.compiled_autograd._enable(torch.compile(backend=backend)):
+                losses[-1].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return [loss.item() for loss in losses]
+
+    (expected,) = outcome(lambda: Gpt(layers=1), loop, None, "aot_eager")
+    found, run = outcome(lambda: Gpt(layers=1), loop, "before", "aot_eager")
+    assert found == expected
+    assert (clean(run).steps, clean(run).tokens, clean(run).loss) == (5, 320, expected[1][-1])

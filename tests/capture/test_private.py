@@ -10,7 +10,7 @@ def test_every_name_is_there():
 
     assert private.missing == []
     assert all(hasattr(torch.nn.Linear(1, 1), name) for name in private.HOOK_TABLES)
-    assert hasattr(torch._dynamo.eval_frame, private.COMPILE_ENTRY[1])
+    assert private.compile_entry(torch._dynamo.eval_frame)
     assert hasattr(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
 
 

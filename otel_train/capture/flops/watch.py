@@ -17,10 +17,10 @@ COMPILED = "it is compiled"
 
 def obstacle(module: nn.Module) -> str | None:
     """Why this forward must not, or cannot usefully, be watched."""
-    dynamo = sys.modules.get(private.COMPILE_ENTRY[0])
+    dynamo = sys.modules.get(private.DYNAMO)
     if not private.can_use_modes or private.under_compile():
         return COMPILED
-    can_step_aside = dynamo is None or hasattr(dynamo, private.COMPILE_ENTRY[1])
+    can_step_aside = dynamo is None or private.compile_entry(dynamo) is not None
     for part in module.modules():
         if isinstance(part, torch.jit.ScriptModule) and next(part.parameters(), None) is not None:
             return f"{part.original_name} is TorchScript"
@@ -39,8 +39,8 @@ def obstacle(module: nn.Module) -> str | None:
 class Watch:
     def __init__(self) -> None:
         self.counter = Counter(live=True)
-        module_name, self._name = private.COMPILE_ENTRY
-        self._dynamo = sys.modules.get(module_name)
+        self._dynamo = sys.modules.get(private.DYNAMO)
+        self._name = private.compile_entry(self._dynamo) or ""
         self._original = original = getattr(self._dynamo, self._name, None)
         if original is not None:
 

@@ -61,7 +61,7 @@ class Monitor:
             now, session = time.perf_counter(), self._session
             self._latest = self._aggregator.snapshot(
                 session.recorder.facts,
-                session.reader.progress(now),
+                session.progress(now),
                 self._state,
                 now,
                 self._cpu_seconds,

@@ -131,7 +131,10 @@ class Progress:
     phase: str
     phase_seconds: Mapping[str, float]
     open_step_seconds: float
+    busy_seconds: float
     last_checkpoint_at: float | None = None
+    collectives: int | None = None
+    gc_seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -157,6 +160,9 @@ class Snapshot:
     max_step_seconds: float | None = None
     phase: str | None = None
     phase_seconds: Mapping[str, float] = field(default_factory=dict)
+    busy_seconds: float | None = None
+    collectives: int | None = None
+    gc_seconds: float | None = None
 
     loss: float | None = None
     loss_mean: float | None = None

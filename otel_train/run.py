@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 from otel_train import ending, launch, messages
 from otel_train.faults import Faults
 from otel_train.monitor import Monitor
-from otel_train.records import PAUSE_PHASES, Snapshot
+from otel_train.records import PAUSE_PHASES, Facts, Snapshot
 from otel_train.saved_state import History, state_problem
 from otel_train.settings import Settings, read_settings
 from otel_train.tracking import tracked
@@ -174,6 +174,11 @@ class Run:
 
         def __getattr__(self, name: str) -> NoReturn:
             raise AttributeError(f"A Run has no {name!r}. {_SLIP}")
+
+
+def latest_facts() -> Facts | None:
+    run = current()
+    return None if run is None else run._session.recorder.facts
 
 
 def current() -> Run | None:

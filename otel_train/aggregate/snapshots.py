@@ -27,6 +27,7 @@ class Aggregator:
         self._started_at = started_at
         self._start_time = time.time()
         self._phases = PhaseClock()
+        self._busy_seconds = 0.0
         self._learning_rates: dict[str, float] = {}
         self._custom: dict[str, float] = {}
         self._wall_times: dict[str, tuple[float, float]] = {}
@@ -57,6 +58,8 @@ class Aggregator:
     ) -> Snapshot:
         running, last = state == "running", self.steps.last
         steps = self.steps.values(now, progress.open_step_seconds if running else 0.0)
+        # An estimate for the step in progress may be revised, and a counter must not fall.
+        self._busy_seconds = max(self._busy_seconds, progress.busy_seconds)
         return Snapshot(
             labels=self._labels(facts),
             info=self._info(facts),
@@ -71,6 +74,9 @@ class Aggregator:
             last_checkpoint_time=self._wall_time("checkpoint", progress.last_checkpoint_at, now),
             phase=progress.phase if running else None,
             phase_seconds=self._phases.advance(progress.phase_seconds, now - self._started_at),
+            busy_seconds=self._busy_seconds,
+            collectives=progress.collectives,
+            gc_seconds=progress.gc_seconds,
             learning_rates={g: r for g, r in self._learning_rates.items() if math.isfinite(r)},
             parameters=facts.parameters,
             trainable_parameters=facts.trainable_parameters,

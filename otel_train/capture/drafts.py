@@ -39,6 +39,8 @@ class Forward:
 
 
 Activity = str | Forward
+# In a mark: the activity goes on, but the rank is waiting for other ranks.
+WAITING = "waiting"
 Mark = tuple[float, Activity]
 
 

@@ -42,6 +42,8 @@ class Entry:
         self.batch_first = not whole or next((m.batch_first for m in attention), True)
         self.is_lookup = structure.is_embedding(module)
         self.is_stage = False
+        # Into how many parts sequence parallelism has cut a later stage's input.
+        self.sequence_shards: int | None = None
         self.called = False
         self.tap: Tap | None = None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from threading import get_ident
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling
 
 from otel_train.capture import private, tokens
 from otel_train.capture.batches import Inputs, tensors_in
@@ -31,28 +32,23 @@ class Forwards:
         guard = patches.guard
         listener = Listener(guard(self._enter), guard(self._leave), guard(self._embed))
         self.entries = Entries(patches, recorder.mailbox, listener)
-        differentiate, mailbox = guard(self._differentiate), recorder.mailbox
-
-        def on_gradient(forward: Forward, _: Any) -> None:
-            if is_dynamo_compiling():  # compiled autograd
-                mailbox.post("gradient", forward)
-            else:
-                differentiate(forward)
-
-        private.skip_frames(on_gradient, callees=True)
-        self._on_gradient = on_gradient
-        recorder.on_mail["gradient"] = self._differentiate
+        self._on_gradient = guard(self._differentiate)
         self._begin_count = guard(ledger.begin, "flops")
         self._end_count = guard(ledger.end, "flops")
         # Called as each training forward begins, and as it ends.
         self.on_begin: Callable[[Call], object] = lambda _: None
         self.on_end: Callable[[], object] = lambda: None
+        # Each may know the tokens of a later pipeline stage, which is given no ids.
+        self.stage_shapes: list[Callable[[Entry, Inputs], tokens.Shape | None]] = []
         self._call: Call | None = None
         self._resume: Activity | None = None
         self._round: Forward | None = None
         # Forwards whose output we could not hook, such as compiled ones.
         self._presumed: list[Forward] = []
+        self._hooks: deque[tuple[Any, Forward]] = deque(maxlen=_MAX_PRESUMED)
         self._begun = 0
+        # Set while a pipeline schedule runs forwards only to learn their shapes.
+        self.muted = False
         recorder.on_mail.update(
             enter=self._mail_enter, leave=self._mail_leave, embed=self._embedded
         )
@@ -63,6 +59,7 @@ class Forwards:
         """Recomputation, or tracing of some kind, whose tensors are not a batch."""
         return (
             private.in_backward()
+            or self.muted
             or self._ledger.busy
             or is_compiling()
             or private.jit_is_tracing()
@@ -170,6 +167,7 @@ class Forwards:
             return
         try:
             if output is not None:  # None: the forward raised
+                call.output_size = output.numel() if isinstance(output, Tensor) else None
                 self._finish(call)
                 if call.grad and not self._hook_outputs(call.forward, output):
                     self._presume(call.forward)
@@ -220,6 +218,10 @@ class Forwards:
             return call.embedded
         if not entry.whole and not entry.has_embedding:
             return []
+        if entry.is_stage or not call.embedded:
+            for find in self.stage_shapes:
+                if (shape := find(entry, inputs)) is not None:
+                    return [shape]
         shapes = tokens.token_shapes(
             inputs, call.embedded or call.handed, has_embedding=entry.has_embedding
         )
@@ -233,7 +235,7 @@ class Forwards:
         hook = partial(self._on_gradient, forward)
         if not torch.is_grad_enabled():  # inside a reentrant checkpoint, whose node stands in
             if (node := private.outermost_function_node()) is not None:
-                node.register_prehook(hook)
+                self._hooks.append((node.register_prehook(hook), forward))
             return node is not None
         if isinstance(output, Tensor):
             outputs = [output]
@@ -248,7 +250,7 @@ class Forwards:
         for tensor in outputs:
             # The base's node, since an in-place change to a view cuts the view's own node out.
             if (node := private.base_of(tensor).grad_fn or tensor.grad_fn) is not None:
-                node.register_prehook(hook)
+                self._hooks.append((node.register_prehook(hook), forward))
         return True
 
     def _presume(self, forward: Forward) -> None:
@@ -259,7 +261,7 @@ class Forwards:
         if len(presumed) < _MAX_PRESUMED:
             presumed.append(forward)
 
-    def _differentiate(self, forward: Forward) -> None:
+    def _differentiate(self, forward: Forward, _: Any = None) -> None:
         recorder = self._recorder
         recorder.reached = recorder.worked = recorder.sighted = True
         if not forward.differentiated and not forward.superseded:
@@ -270,6 +272,13 @@ class Forwards:
 
     def before_backward(self) -> None:
         self._round = None
+        if private.compiled_autograd_is_on():  # which would trace the hooks, or fail on them
+            self._ledger.unhook()
+            while self._hooks:
+                handle, forward = self._hooks.popleft()
+                if handle.hooks_dict_ref() is not None and not forward.differentiated:
+                    self._presume(forward)
+                handle.remove()
         if self._presumed:
             for forward in self._presumed:
                 self._differentiate(forward)
@@ -279,3 +288,4 @@ class Forwards:
         if self._call is not None and not private.in_backward():
             self._abandon()
         self.before_backward()
+        self._hooks.clear()

@@ -27,6 +27,8 @@ class Loss:
         self.scale: Scalar = None
         # A trainer gave its own unscaled losses, so those that reach backward are ignored.
         self.declared = False
+        # If there are any, the terms are a sum over this many tokens.
+        self.token_counts: list[Scalar] = []
 
     def value(self) -> float | None:
         total = 0.0
@@ -36,6 +38,9 @@ class Loss:
                 return None
             total += number * factor
         scale = 1.0 if self.declared or self.scale is None else value_of(self.scale)
+        if self.token_counts:
+            counts = [value_of(count) for count in self.token_counts]
+            scale = None if None in counts else sum(filter(None, counts))
         return total / scale if self.terms and scale else None
 
 
@@ -45,12 +50,14 @@ class Losses:
         self._forwards = forwards
         self.loss = Loss()
         self.in_backward = False
-        # While True, a closure is being evaluated again, and its first value stands.
+        # While True, backward is called on a loss that is counted elsewhere: in a closure's first
+        # evaluation, or in the total of a chunked loss.
         self.repeating = False
         self.on_backward_end: list[Callable[[], object]] = []
+        self.on_backward_begin: Callable[[Any], object] = lambda _: None
+        self.on_backward_return: Callable[[], object] = lambda: None
         self._scale: Scalar = None
-        signal = "loss"
-        patches.wrap(torch.autograd, "backward", signal, before=self.begin, after=self.end)
+        patches.wrap(torch.autograd, "backward", "loss", before=self.begin, after=self.end)
         recorder.on_step_end.append(self._end_step)
 
     def scaled_by(self, scale: Any) -> None:
@@ -69,7 +76,11 @@ class Losses:
         self.loss.terms = []
 
     def begin(self, args: Args, kwargs: Kwargs) -> tuple[Activity, Any, Any] | None:
-        if self.in_backward or private.in_backward():  # a reentrant checkpoint's own backward
+        if private.in_backward():  # a reentrant checkpoint's own backward
+            return None
+        roots = argument(args, kwargs, 0, "tensors")
+        self.on_backward_begin(roots)
+        if self.in_backward:  # a trainer's, which we have followed from further out
             return None
         recorder = self._recorder
         recorder.thread = get_ident()
@@ -77,19 +88,15 @@ class Losses:
         recorder.reached = False
         self._forwards.before_backward()
         self.in_backward = True
-        roots, weights = (
-            argument(args, kwargs, 0, "tensors"),
-            argument(args, kwargs, 1, "grad_tensors"),
-        )
-        return recorder.hold("backward"), roots, weights
+        return recorder.hold("backward"), roots, argument(args, kwargs, 1, "grad_tensors")
 
     def end(self, token: tuple[Activity, Any, Any] | None, result: Any) -> None:
         if token is None:
             return
         recorder, (previous, roots, weights) = self._recorder, token
         self.in_backward = False
+        self.on_backward_return()
         recorder.release(previous)
-        recorder.read_mail()
         if result is RAISED:
             return
         if recorder.reached or not recorder.sighted:

@@ -47,6 +47,11 @@ class Ownership:
         models = self.models()
         return [module for module in self.surroundings() if unwrap(module) in models]
 
+    def adopt(self, models: list[nn.Module]) -> None:
+        """Follow these from now on: the stages that a pipeline has cut out of the model."""
+        self._models = [weakref.ref(unwrap(model)) for model in models]
+        self._outer.update(models)
+
     def holds_model(self, outer: nn.Module) -> bool:
         """Whether a trainer's wrapper is around our model. Usually the first few modules tell."""
         models = self.models()

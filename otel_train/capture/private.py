@@ -264,3 +264,36 @@ def fake_tensor_mode() -> Any:
 
     # The shape environment lets a forward assert things about values that it cannot read.
     return FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+
+
+def compiled_autograd_is_on() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return module is not None and bool(getattr(module, "compiled_autograd_enabled", False))
+
+
+def after_last_gradient(callback: Callable[[], None]) -> None:
+    """From inside a backward: run `callback` once the engine has computed every gradient."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def sequence_number(group: Any) -> int | None:
+    """How many operations this rank has started in the group."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except (AttributeError, RuntimeError):  # a backend that keeps no count
+        return None
+
+
+def sequence_shards(model: torch.nn.Module) -> int:
+    """Over how many ranks the SequenceParallel style spreads a sequence. Only its hooks tell."""
+    for module in model.modules():
+        cells = [
+            c
+            for h in module._forward_pre_hooks.values()
+            for c in getattr(h, "__closure__", None) or ()
+        ]
+        held = [cell.cell_contents for cell in cells]
+        names = (getattr(getattr(thing, "func", thing), "__qualname__", "") for thing in held)
+        if any(str(name).startswith("SequenceParallel.") for name in names):
+            return next((int(t.size()) for t in held if type(t).__name__ == "DeviceMesh"), 1)
+    return 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from time import perf_counter
 
 from otel_train.capture.drafts import Draft, Forward, Mark, Scalars
@@ -18,10 +19,6 @@ _FIRST_STEP_GRACE_SECONDS = 1.0
 _MAX_CARRIED = 65536
 
 
-def _step_part(seconds: dict[str, float]) -> float:
-    return sum(length for phase, length in seconds.items() if phase not in PAUSE_PHASES)
-
-
 class Reader:
     def __init__(
         self, recorder: Recorder, accountant: Accountant, is_training: Callable[[], bool]
@@ -33,6 +30,7 @@ class Reader:
         self._phase_seconds: Counter[str] = Counter()
         self._read_until = recorder.started_at
         self._warm_up = True
+        self._busy_seconds = 0.0
         # Of the step in progress, from the stretches that were cut off it.
         self._forwards: list[Forward] = []
         self._step_seconds = 0.0
@@ -55,10 +53,11 @@ class Reader:
                 yield from self._fold(item)
 
     def _fold(self, draft: Draft) -> Iterator[Record]:
-        seconds = self._timeline.split(draft.marks, draft.ended_at, warm_up=self._warm_up)
-        self._phase_seconds.update(seconds)
+        split = self._timeline.split(draft.marks, draft.ended_at, warm_up=self._warm_up)
+        self._phase_seconds.update(split.seconds)
+        self._busy_seconds += split.busy_seconds
         self._read_until = draft.ended_at
-        self._step_seconds += _step_part(seconds)
+        self._step_seconds += split.step_seconds
         if len(self._forwards) < _MAX_CARRIED:
             self._forwards += draft.forwards
         if draft.number is None:
@@ -74,26 +73,26 @@ class Reader:
         drafts = [item for item in recorder.queue.copy() if isinstance(item, Draft)]
         if current not in drafts and current.marks[0][0] >= self._read_until:
             drafts.append(current)
-        timeline, warm_up = Timeline(self._timeline.pause), self._warm_up
+        timeline, warm_up = replace(self._timeline), self._warm_up
         seconds, open_seconds = Counter(self._phase_seconds), self._step_seconds
         pausing = not self._is_training()
-        phase = "startup" if warm_up else "other"
+        busy_seconds = self._busy_seconds
         for draft in drafts:
             is_open = draft is current and draft.number is None
             marks = _as_seen_now(draft.marks) if is_open else draft.marks
             end = now if is_open else draft.ended_at
             split = timeline.split(marks, end, warm_up=warm_up, pausing=pausing and is_open)
-            seconds.update(split)
-            open_seconds += _step_part(split)
+            seconds.update(split.seconds)
+            open_seconds += split.step_seconds
+            busy_seconds += split.busy_seconds
             if draft.number is not None:
                 warm_up, open_seconds = False, 0.0
-            activity = marks[-1][1]
-            phase = activity.phase if isinstance(activity, Forward) else activity
+        phase = timeline.phase
         if phase in ("other", "data") and pausing and timeline.pause:
             phase = timeline.pause
         if warm_up and phase not in PAUSE_PHASES:
             phase = "startup"
-        return Progress(phase, seconds, open_seconds, recorder.last_checkpoint_at)
+        return Progress(phase, seconds, open_seconds, busy_seconds, recorder.last_checkpoint_at)
 
 
 def _as_seen_now(marks: list[Mark]) -> list[Mark]:

@@ -13,7 +13,7 @@ import torch
 
 from otel_train.capture import device as devices
 from otel_train.capture import private
-from otel_train.capture.drafts import Activity, Draft, Item, Scalars
+from otel_train.capture.drafts import WAITING, Activity, Draft, Item, Scalars
 from otel_train.capture.late import Batch, LateReader, Scalar
 from otel_train.capture.traced import Mailbox
 from otel_train.faults import Faults
@@ -38,6 +38,7 @@ class Recorder:
         self.thread = get_ident()
         # While above 0 the phase stays as it is: inside run.phase, a checkpoint or a backward.
         self.held = 0
+        self._waits = 0
         # Whether the backward in progress has reached our model; whether any has in this step;
         # and whether any ever has. Until then every backward is taken to be ours.
         self.reached = self.worked = self.sighted = False
@@ -71,6 +72,18 @@ class Recorder:
         if self._waiting:
             self.poll()
         return previous
+
+    def begin_wait(self) -> None:
+        self._waits += 1
+        if self._waits == 1:
+            self.draft.marks.append((perf_counter(), WAITING))
+
+    def end_wait(self) -> None:
+        self._waits = max(self._waits - 1, 0)
+        if not self._waits:
+            self.draft.marks.append((perf_counter(), self.activity))
+            if len(self.draft.marks) > 2 * MAX_MARKS:
+                self._cut()
 
     def hold(self, activity: Activity) -> Activity:
         previous = self.switch(activity)

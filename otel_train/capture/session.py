@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,6 +19,7 @@ from otel_train.capture.drafts import Draft
 from otel_train.capture.entries import autocast_dtype
 from otel_train.capture.flops.ledger import Call, Ledger
 from otel_train.capture.forwards import Forwards
+from otel_train.capture.garbage import GarbageClock
 from otel_train.capture.gradients import Norms, watch_scalers
 from otel_train.capture.layout import meshes
 from otel_train.capture.layout.discovery import Discovery
@@ -25,18 +27,21 @@ from otel_train.capture.layout.given import read_parallel
 from otel_train.capture.losses import Losses
 from otel_train.capture.memory import Memory
 from otel_train.capture.ownership import Ownership
+from otel_train.capture.parts import Parts
 from otel_train.capture.patches import Patches
 from otel_train.capture.pauses import Pauses
 from otel_train.capture.peak import PeakFinder
+from otel_train.capture.pipelines import Pipelines
 from otel_train.capture.reader import Reader
 from otel_train.capture.recorder import Recorder
 from otel_train.capture.shares import Accountant
 from otel_train.capture.steps import Steps
-from otel_train.capture.trainers.deepspeed import watch_deepspeed
+from otel_train.capture.trainers import deepspeed, megatron, nanotron, torchtitan
 from otel_train.capture.trainers.progress import Trainers
 from otel_train.capture.values import Values
+from otel_train.capture.waits import Waits
 from otel_train.faults import Faults
-from otel_train.records import Facts, Layout, Record
+from otel_train.records import Facts, Layout, Progress, Record
 from otel_train.settings import Settings
 
 _LAST_VALUES_SECONDS = 1.0
@@ -97,10 +102,16 @@ class Session:
         norms = Norms(recorder, patches, ownership)
 
         self._trainers = Trainers(recorder, patches, settings)
-        watch_deepspeed(patches, ownership, losses, self.steps, norms)
+        parts = Parts(recorder, patches, ownership, forwards, losses, self.steps, norms)
+        self._waits = Waits(parts, self._discovery)
+        self._garbage = GarbageClock(patches)
+        Pipelines(parts, self.pauses, self._discovery, settings.loss_reduction)
+        for trainer in (deepspeed, megatron, nanotron, torchtitan):
+            trainer.watch(parts)
 
         self._survey = patches.guard(self._survey_model)
         self._settle = patches.guard(self._discovery.settle)
+        self._settle_early = patches.guard(self._discovery.settle_early)
         ledger.on_trainable_change = self._survey
         forwards.on_begin = patches.guard(self._before_forward)
         forwards.on_end = self.memory.after_forward
@@ -119,6 +130,7 @@ class Session:
             with faults.shield("capture", f"hooking {type(model).__name__}"):
                 forwards.entries.add(model, first=index == embedded.index(any(embedded)))
         self._survey()
+        self._settle_early()
         if private.missing:
             names = ", ".join(private.missing)
             faults.unknown("torch", f"This torch lacks {names}, so some numbers may be absent.")
@@ -176,6 +188,8 @@ class Session:
             self._trainers.look()
         if not self.recorder.steps:
             self._ownership.note_callers()
+            if not self.recorder.facts.layout_settled and call.forward.lead is call.entry:
+                self._settle_early()
             # With parameters offloaded to the host, only the inputs show the device.
             self._use_device([t.device for t in call.inputs.tensors if isinstance(t, torch.Tensor)])
         device = self._device
@@ -215,9 +229,15 @@ class Session:
         """From the background thread: what must be seen even while no hook runs."""
         if not self.recorder.sighted and not self.recorder.steps:
             self._discovery.locate()
+            with contextlib.suppress(Exception):  # the script may be changing the model just now
+                self._discovery.settle_early()
         if self.memory.device is None:
             self.memory.adopt(self._first_devices())
         self.memory.while_idle(final=final)
+
+    def progress(self, now: float) -> Progress:
+        counts = {"collectives": self._waits.collectives(), "gc_seconds": self._garbage.seconds}
+        return replace(self.reader.progress(now), **counts)  # type: ignore[arg-type]
 
     def records(self, *, patient: bool) -> Iterator[Record]:
         yield from self.reader.records(patient=patient)

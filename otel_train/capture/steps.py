@@ -31,7 +31,8 @@ class Steps:
         self._recorder = recorder
         self._losses = losses
         self._ownership = ownership
-        self._manual = self._held = False
+        self._manual = False
+        self._held = 0
         self._trainer_resume: Activity = "other"
         self._last: Draft | None = None
         # The ids of the optimizers that have taken part in the last step.
@@ -166,11 +167,14 @@ class Steps:
 
     def hold(self) -> None:
         """A trainer's own step begins, and will have more to say after its optimizers are done."""
-        self._held, self._round = True, set()
-        self._trainer_resume = self._recorder.switch("optimizer")
+        self._held += 1
+        if self._held == 1:
+            self._round, self._trainer_resume = set(), self._recorder.switch("optimizer")
 
     def release(self, *, completed: bool, skipped: bool) -> None:
-        recorder, self._held = self._recorder, False
+        recorder, self._held = self._recorder, self._held - 1
+        if self._held:
+            return
         recorder.switch(self._trainer_resume)
         if completed and not self._manual:
             recorder.draft.skipped = 1.0 if skipped else recorder.draft.skipped

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from otel_train.version import __version__
 
-_COMMANDS = ("demo", "run")
+_COMMANDS = ("demo", "run", "top")
 
 
 class CommandError(Exception):

@@ -11,22 +11,36 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
 from otel_train.cli import CommandError, formats, positive, ranks
+from otel_train.cli.diagnosis import diagnose
 from otel_train.export import directory, seat
 from otel_train.records import Snapshot
 from otel_train.settings import read_export_settings
 
 _REFRESH_SECONDS = 2.0
+_FAULTS = {
+    "straggler": "take about twice as long over each step",
+    "hang": "hang in a forward, until you press Ctrl-C",
+    "nan": "compute a loss that is NaN",
+    "oom": "run out of memory",
+    "slow-data": "wait for its data",
+}
 _ROW = "{:>12}  {:>8}  {:>9}  {:>8}  {:>6}  {:>9}"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dp", type=positive, default=2, help="data-parallel ranks (2)")
+    parser.add_argument("--pp", type=positive, default=1, help="pipeline stages (1)")
+    parser.add_argument(
+        "--tp", type=positive, choices=(1, 2, 4, 8), default=1, help="tensor-parallel ranks (1)"
+    )
+    parser.add_argument("--fault", choices=_FAULTS, help="stage a failure on the last rank")
     parser.add_argument("--steps", type=positive, default=500, help="steps to train for (500)")
 
 
@@ -38,17 +52,27 @@ def main(arguments: argparse.Namespace) -> int:
     os.environ["OTEL_METRICS_EXPORTER"] = ",".join(settings.exporters)
     run_id = os.environ.setdefault("OTEL_TRAIN_RUN_ID", f"demo-{os.urandom(4).hex()}")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    size = arguments.dp * arguments.pp * arguments.tp
     try:
         peak = _measure_peak()
         _say(
             f"One core of this CPU multiplies matrices at {formats.scaled(peak)}FLOP/s, "
             "as measured just now.\nThe demo passes that as peak_flops: MFU is relative to it.\n"
-            f"Training a small transformer on {arguments.dp} CPU ranks. Ctrl-C stops it."
+            f"Training a small transformer on {size} CPU ranks. Ctrl-C stops it."
         )
-        with _job(arguments, peak) as processes:
-            return _follow(processes, directory.group_directory(settings), settings.host, run_id)
+        if arguments.fault:
+            _say(f"Rank {size - 1} is going to {_FAULTS[arguments.fault]}.")
+        with _job(arguments, size, peak) as processes:
+            url = _follow(processes, directory.group_directory(settings), settings.host, run_id)
+            failed = [rank for rank, process in enumerate(processes) if process.returncode]
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    if failed and arguments.fault != "oom":
+        raise CommandError(f"rank {failed[0]} ended with an error")
+    if url is None:
+        raise CommandError("the ranks' endpoint could not be read")
+    _say(f"\nDone. The endpoint answers for two more minutes: curl {url}")
+    return 0
 
 
 def _say(text: str) -> None:
@@ -64,11 +88,13 @@ def _measure_peak() -> float:
 
 
 @contextlib.contextmanager
-def _job(arguments: argparse.Namespace, peak: float) -> Iterator[list[subprocess.Popen[bytes]]]:
-    world_size = arguments.dp
+def _job(
+    arguments: argparse.Namespace, world_size: int, peak: float
+) -> Iterator[list[subprocess.Popen[bytes]]]:
     processes: list[subprocess.Popen[bytes]] = []
     with tempfile.TemporaryDirectory() as scratch:
-        plan = {"steps": arguments.steps, "peak_flops": peak, "store": f"{scratch}/store"}
+        plan = {name: getattr(arguments, name) for name in ("dp", "pp", "tp", "steps", "fault")}
+        plan |= {"peak_flops": peak, "store": f"{scratch}/store"}
         try:
             for rank in range(world_size):
                 variables = {
@@ -82,7 +108,12 @@ def _job(arguments: argparse.Namespace, peak: float) -> Iterator[list[subprocess
                 command = [sys.executable, "-m", "otel_train.demo.rank", json.dumps(plan)]
                 # A group of their own: Ctrl-C is ours to pass on, without a traceback from each.
                 processes.append(
-                    subprocess.Popen(command, env=os.environ | variables, start_new_session=True)
+                    subprocess.Popen(
+                        command,
+                        env=os.environ | variables,
+                        stdin=subprocess.PIPE,
+                        start_new_session=True,
+                    )
                 )
             yield processes
         finally:
@@ -92,31 +123,38 @@ def _job(arguments: argparse.Namespace, peak: float) -> Iterator[list[subprocess
                 process.wait()
 
 
-def _follow(processes: list[subprocess.Popen[bytes]], runtime: Path, host: str, run_id: str) -> int:
-    url = None
-    while True:
+def _follow(
+    processes: list[subprocess.Popen[bytes]], runtime: Path, host: str, run_id: str
+) -> str | None:
+    """Print the run's progress until it ends. Gives the endpoint's URL, if it could be read."""
+    url, ended = None, False
+    named: tuple[int, ...] = ()
+    history: deque[list[Snapshot]] = deque(maxlen=30)
+    while not ended:
         deadline = time.monotonic() + _REFRESH_SECONDS
-        while not _ended(processes) and time.monotonic() < deadline:
+        while not (ended := _ended(processes)) and time.monotonic() < deadline:
             time.sleep(0.1)
-        ended = _ended(processes)
-        if (port := seat.published_port(runtime)) is not None:
-            address = seat.url("localhost" if host in ("0.0.0.0", "::") else host, port)
-            with contextlib.suppress(OSError):
-                snapshots = [s for s in ranks.fetch(address) if s.labels["run_id"] == run_id]
-                if url is None and any(s.steps for s in snapshots):
-                    url = address
-                    _say(f"\nEndpoint: {url}\nEvery number below is read back from it.\n")
-                    _say(_ROW.format("step", "loss", "tokens/s", "FLOP/s", "MFU", "tokens"))
-                if url is not None:
-                    _say(_row(snapshots))
-        if ended:
-            break
-    if failed := [rank for rank, process in enumerate(processes) if process.returncode]:
-        raise CommandError(f"rank {failed[0]} ended with an error")
-    if url is None:
-        raise CommandError("the ranks trained, but their endpoint could not be read")
-    _say(f"\nDone. The endpoint answers for two more minutes: curl {url}")
-    return 0
+        port = seat.published_port(runtime)
+        address = seat.url("localhost" if host in ("0.0.0.0", "::") else host, port or 0)
+        try:
+            found = ranks.fetch(address) if port else []
+        except OSError:
+            continue
+        snapshots = [snapshot for snapshot in found if snapshot.labels["run_id"] == run_id]
+        if not (snapshots and ended) and not any(snapshot.steps for snapshot in snapshots):
+            continue
+        if url is None:
+            url = address
+            _say(f"\nEndpoint: {url}\nEvery number below is read back from it.")
+            _say(f"For a table of the ranks, run: otel-train top {url}\n")
+            _say(_ROW.format("step", "loss", "tokens/s", "FLOP/s", "MFU", "tokens"))
+        _say(_row(snapshots))
+        verdict = diagnose(snapshots, history)
+        history.append(snapshots)
+        if verdict.ranks and verdict.ranks != named:
+            _say(formats.printable(verdict.sentence))
+        named = verdict.ranks
+    return url
 
 
 def _ended(processes: list[subprocess.Popen[bytes]]) -> bool:

@@ -21,13 +21,22 @@ LAYOUTS = {
     "dp2_tp2": DP2_TP2,
     "tp2_dp2_given_as_a_mesh": {"dp": [0, 1, 0, 1], "tp": [0, 0, 1, 1]},
     "dp2_tp2_given_as_groups_and_pairs": DP2_TP2,
+    "dp2_sequence_parallel2": DP2_TP2,
+    "dp2_cp2": {"dp": [0, 0, 1, 1], "cp": [0, 1, 0, 1]},
+    **{
+        name: {"dp": [0, 0, 1, 1], "pp": [0, 1, 0, 1]}
+        for name in ("gpipe", "1f1b", "interleaved", "zbv")
+    },
+    "pp2_sequence_parallel2": {"pp": [0, 0, 1, 1], "tp": [0, 1, 0, 1]},
 }
 UNKNOWN = ["nothing_to_go_by", "an_axis_of_unknown_role"]
 
 
 @pytest.fixture(scope="module")
 def job():
-    return run_cases("layouts", 4, [*LAYOUTS, *UNKNOWN])
+    return run_cases(
+        "layouts", 4, [*LAYOUTS, *UNKNOWN, "summed_gradients", "experts", "with_and_without"]
+    )
 
 
 def check(case, axes, results, scrape):
@@ -73,3 +82,42 @@ def test_an_unknown_layout_gives_no_shares_and_one_line_points_to_parallel(job, 
     assert "dp_rank" not in scrape.select("train_loss", run_id=case)[0].labels
     (line,) = [line for line in stderr.splitlines() if f"run {case} " in line]
     assert "Pass parallel=" in line
+
+
+def test_eight_ranks_on_three_axes():
+    results, scrapes, _ = run_cases("layouts", 8, [case := "dp2_pp2_tp2"])
+    axes = {"pp": [0] * 4 + [1] * 4, "dp": [0, 0, 1, 1] * 2, "tp": [0, 1] * 4}
+    check(case, axes, results[case], scrapes[case])
+
+
+@pytest.mark.parametrize(
+    ("case", "holders"), [("1f1b", {1, 3}), ("interleaved", {1, 3}), ("zbv", {0, 2})]
+)
+def test_a_pipeline_shows_its_loss_only_where_it_is_computed(job, case, holders):
+    scrape = job[1][case]
+    assert set(scrape.by_rank("train_loss", run_id=case)) == holders
+    assert (
+        min(scrape.by_rank("train_phase_time_seconds_total", run_id=case, phase="eval").values())
+        > 0
+    )
+
+
+def test_with_summed_gradients_the_mean_over_ranks_is_the_loss_on_one_rank(job):
+    results = job[0]["summed_gradients"]
+    mean = sum(result["snapshot"]["loss"] for result in results) / 4
+    assert mean == pytest.approx(results[0]["loss"])
+
+
+def test_experts_overlap_data_parallelism_and_only_the_active_ones_count(job):
+    snapshots = [result["snapshot"] for result in job[0]["experts"]]
+    assert [(s["labels"]["dp_rank"], s["labels"]["ep_rank"]) for s in snapshots] == list(
+        zip("0123", "0101", strict=True)
+    )
+    # The small Mixtral's 940,032, with a router of 4 experts and not 8.
+    assert sum(s["flops"] for s in snapshots) == 2560 * (940_032 - 6 * 2 * 4 * 64)
+
+
+def test_sequence_numbers_and_results_are_the_same_without_us(job):
+    for ddp, ddp_with_us, sharded, sharded_with_us in job[0]["with_and_without"]:
+        assert (ddp_with_us, sharded_with_us) == (ddp, sharded)
+        assert min(ddp[0], sharded[0]) >= 10

@@ -1,5 +1,6 @@
 """Sleeps give lower bounds that hold on a busy machine. Upper bounds come from the test's clock."""
 
+import gc
 import io
 import threading
 import time
@@ -162,3 +163,11 @@ def test_the_phase_in_progress_is_visible_from_another_thread():
     model.train()
     look()
     assert seen == ["startup", "startup", "forward", "backward", "other", "eval", "eval", "other"]
+
+
+def test_garbage_collection_is_timed():
+    run = otel_train.instrument(Gpt())
+    before, started = clean(run).gc_seconds, time.perf_counter()
+    gc.collect()
+    spent = time.perf_counter() - started
+    assert clean(run).gc_seconds - before > 0.5 * spent

@@ -1,18 +1,31 @@
 """Trains the demo's transformer for 10 steps of 2 x 32 tokens under each parallel layout."""
 
 import functools
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.nn.functional import all_gather, all_to_all_single
+from torch.distributed.pipelining import PipelineStage
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    PrepareModuleInput,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 import otel_train
 from otel_train.demo.model import Block, ByteTransformer, next_byte_loss
 from tests.jobs import harness
+from tests.support.models import model_t
 
 STEPS = 10
 CASES = {}
@@ -52,12 +65,12 @@ def collectives():
     return sum(g._get_sequence_number_for_group() for g in dist.distributed_c10d._world.pg_map)
 
 
-def loop(model, run, dp_rank, clip=None):
+def loop(model, run, dp_rank, clip=None, columns=slice(None)):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
     norm = None
     for step in range(STEPS):
         inputs, targets = batch(dp_rank, step)
-        loss = next_byte_loss(model(inputs), targets)
+        loss = next_byte_loss(model(inputs[:, columns]), targets[:, columns])
         loss.backward()
         norm = clip and clip()
         optimizer.step()
@@ -149,6 +162,185 @@ def an_axis_of_unknown_role(name):
     mesh = mesh_of(dp=2, mystery=2)
     model = shard(ByteTransformer(), mesh["dp"])
     return loop(model, otel_train.instrument(model, run_id=name), dist.get_rank() // 2)
+
+
+def sequence_parallel(model, mesh):
+    """Norms and residuals on a slice of the sequence. The input must be cut up already."""
+    gathered, scattered = {"input_layouts": Shard(1)}, {"output_layouts": Shard(1)}
+    plan = {name: ColwiseParallel(**gathered) for name in ("query", "key", "value", "up")}
+    plan |= {name: RowwiseParallel(**scattered) for name in ("out", "down")}
+    plan |= {
+        name: SequenceParallel(use_local_output=True) for name in ("attention_norm", "mlp_norm")
+    }
+    for block in model.blocks:
+        parallelize_module(block, mesh, plan)
+    if model.tokens is not None:
+        cut = PrepareModuleInput(
+            input_layouts=Replicate(), desired_input_layouts=Shard(1), use_local_output=True
+        )
+        parallelize_module(model.blocks[0], mesh, cut)
+    if model.head is not None:
+        join = PrepareModuleInput(
+            input_layouts=Shard(1), desired_input_layouts=Replicate(), use_local_output=True
+        )
+        parallelize_module(model.head, mesh, join)
+    return model
+
+
+@case
+def dp2_sequence_parallel2(name):
+    mesh = mesh_of(dp=2, sp=2)
+    model = sequence_parallel(ByteTransformer(), mesh["sp"])
+    return loop(model, otel_train.instrument(model, run_id=name), dist.get_rank() // 2)
+
+
+@case
+def dp2_cp2(name):
+    """Each rank holds half of each row, and attends to keys gathered from both halves."""
+    mesh, rank = mesh_of(dp_shard=2, cp=2), dist.get_rank()
+    model = shard(ByteTransformer(), mesh["dp_shard", "cp"]._flatten("dp_shard_cp"))
+    attend = functional.scaled_dot_product_attention
+
+    def across(query, *others, **_):
+        key, value = (
+            torch.cat(all_gather(t.contiguous(), mesh["cp"].get_group()), 2) for t in others
+        )
+        return attend(query, key, value)
+
+    half = slice(16 * (rank % 2), 16 * (rank % 2) + 16)
+    with mock.patch.object(functional, "scaled_dot_product_attention", across):
+        return loop(model, otel_train.instrument(model, run_id=name), rank // 2, columns=half)
+
+
+@case
+def summed_gradients(name):
+    """As in torchtitan: a rank's summed loss over the job's tokens. Checked on one rank."""
+    model = shard(ByteTransformer(), mesh_of(dp=4))
+    for module in (*model.blocks, model):
+        module.set_gradient_divide_factor(1.0)
+        module.set_force_sum_reduction_for_comms(True)
+    run, optimizer = (
+        otel_train.instrument(model, run_id=name),
+        torch.optim.SGD(model.parameters(), lr=0),
+    )
+    inputs, targets = batch(0, 0, rows=8)
+    own = slice(2 * dist.get_rank(), 2 * dist.get_rank() + 2)
+    (next_byte_loss(model(inputs[own]), targets[own]) * 64 / 256).backward()
+    optimizer.step()
+    torch.manual_seed(0)
+    whole = next_byte_loss(ByteTransformer()(inputs), targets).item()
+    return finish(run, loss=whole)
+
+
+@case
+def experts(name):
+    """Two experts on each rank of a pair, with tokens sent to them and back."""
+    mesh = mesh_of(dp=2, ep=2)
+    model = model_t("mixtral", num_local_experts=4, num_experts_per_tok=2)
+    for layer in model.model.layers:
+        layer.mlp.experts = SpreadExperts(layer.mlp.experts, mesh["ep"])
+    run, optimizer = (
+        otel_train.instrument(model, run_id=name),
+        torch.optim.SGD(model.parameters(), foreach=False),
+    )
+    for step in range(STEPS):
+        inputs, _ = batch(dist.get_rank(), step)
+        model(inputs, labels=inputs).loss.backward()
+        optimizer.step()
+    return finish(run)
+
+
+class SpreadExperts(torch.nn.Module):
+    def __init__(self, experts, mesh):
+        super().__init__()
+        self.group = mesh.get_group()
+        self.up = torch.nn.Parameter(distribute_tensor(experts.gate_up_proj.data, mesh, [Shard(0)]))
+        self.down = torch.nn.Parameter(distribute_tensor(experts.down_proj.data, mesh, [Shard(0)]))
+
+    def forward(self, states, chosen, weights):
+        order = (chosen.flatten() // 2).argsort(stable=True)
+        sent, received = (
+            (chosen.flatten() // 2).bincount(minlength=2),
+            torch.zeros(2, dtype=torch.long),
+        )
+        dist.all_to_all_single(received, sent, group=self.group)
+
+        def exchange(rows, incoming, outgoing):
+            space = rows.new_empty(int(incoming.sum()), *rows.shape[1:])
+            return all_to_all_single(space, rows, incoming.tolist(), outgoing.tolist(), self.group)
+
+        rows = exchange(states[order // 2], received, sent)
+        local = exchange(chosen.flatten()[order] % 2, received, sent)
+        results = torch.zeros_like(rows)
+        for expert in range(2):
+            gate, up = (rows[local == expert] @ self.up.to_local()[expert].T).chunk(2, -1)
+            results[local == expert] = (functional.silu(gate) * up) @ self.down.to_local()[expert].T
+        weighted = exchange(results, sent, received) * weights.flatten()[order, None]
+        return torch.zeros_like(states).index_add(0, order // 2, weighted)
+
+
+def pipeline(name, schedule_class, places=((0,), (1,)), sizes=None, prepare=None):
+    """The last of two stages is the heavier: it has three of the four blocks."""
+    mesh = mesh_of(**(sizes or {"dp": 2, "pp": 2}))
+    count, modules, stages = sum(map(len, places)), [], []
+    for index in places[mesh["pp"].get_local_rank()]:
+        module = ByteTransformer(index, count)
+        if count == 2:
+            module.blocks = torch.nn.ModuleList(Block() for _ in range(3 if index else 1))
+        modules.append((prepare or (lambda m, mesh: shard(m, mesh["dp"])))(module, mesh))
+        stages.append(
+            PipelineStage(
+                modules[-1], index, count, torch.device("cpu"), group=mesh["pp"].get_group()
+            )
+        )
+    run = otel_train.instrument(modules, run_id=name)
+    schedule = schedule_class(stages if len(stages) > 1 else stages[0], 2, loss_fn=next_byte_loss)
+    optimizers = [torch.optim.SGD(module.parameters(), lr=0.1, foreach=False) for module in modules]
+    for step in range(STEPS):
+        inputs, targets = batch(mesh["dp"].get_local_rank(), step)
+        inputs, losses = [inputs.contiguous()] * any(stage.is_first for stage in stages), []
+        target = targets if any(stage.is_last for stage in stages) else None
+        if step == 5:
+            schedule.eval(*inputs, target=target)
+        schedule.step(*inputs, target=target, losses=losses)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    return finish(run, loss=torch.stack(losses).mean().item() if losses else None)
+
+
+CASES["gpipe"] = functools.partial(pipeline, schedule_class=pipelining.ScheduleGPipe)
+CASES["1f1b"] = functools.partial(pipeline, schedule_class=pipelining.Schedule1F1B)
+CASES["interleaved"] = functools.partial(
+    pipeline, schedule_class=pipelining.ScheduleInterleaved1F1B, places=((0, 2), (1, 3))
+)
+CASES["zbv"] = functools.partial(
+    pipeline, schedule_class=pipelining.ScheduleZBVZeroBubble, places=((0, 3), (1, 2))
+)
+CASES["pp2_sequence_parallel2"] = functools.partial(
+    CASES["gpipe"],
+    sizes={"dp": 1, "pp": 2, "tp": 2},
+    prepare=lambda m, mesh: sequence_parallel(m, mesh["tp"]),
+)
+CASES["dp2_pp2_tp2"] = functools.partial(
+    CASES["1f1b"],
+    sizes={"pp": 2, "dp": 2, "tp": 2},
+    prepare=lambda m, mesh: shard(split(m, mesh["tp"]), mesh["dp"]),
+)
+
+
+@case
+def with_and_without(name):
+    """Collectives started and the last loss under each wrapper, without us and with us."""
+    mesh, found = mesh_of(dp=2, tp=2), []
+    for wrap in (DistributedDataParallel, lambda m: shard(split(m, mesh["tp"]), mesh["dp"])):
+        for instrumented in (False, True):
+            torch.manual_seed(0)
+            before, model = collectives(), wrap(ByteTransformer())
+            run = otel_train.instrument(model, run_id=name) if instrumented else None
+            loss = loop(model, run, dist.get_rank() // 2)["loss"]
+            found.append((collectives() - before, loss))
+    return found
 
 
 if __name__ == "__main__":

@@ -54,12 +54,13 @@ class Counter(TorchFunctionMode):
         self._live = live
         self._tallies: list[_Tally] = []
         self._by_node: dict[Any, list[_Tally]] = defaultdict(list)
+        self._handles: list[Any] = []
         self._marks: dict[int, _Mark] = {}
         # Modules that seem to have done heavy work out of our sight, and those seen doing it.
         self._suspects: dict[int, str] = {}
         self._cleared: set[int] = set()
         self._heads_are_local = False
-        self._sharding_is_declared = self._communicates = False
+        self._sharding_is_declared = self._communicates = self._exchanges_tokens = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
@@ -85,6 +86,7 @@ class Counter(TorchFunctionMode):
             self._tally(name, list(rule(args, kwargs, result)), result, hidden)
         elif _COLLECTIVE.search(name):
             self._communicates = True
+            self._exchanges_tokens |= "all_to_all" in name
         elif "._ops" in (getattr(func, "__module__", "") or "") and _HEAVY.search(str(func)):
             raise Uncountable(f"the operator {func} is not known")
         elif hidden:
@@ -131,6 +133,8 @@ class Counter(TorchFunctionMode):
     def _tally(self, name: str, products: list[Product], result: Any, hidden: bool) -> None:
         module, function = _whereabouts()
         self._cleared.add(id(module))
+        if self._exchanges_tokens and any(map(_holds_experts, private.running_modules())):
+            raise Uncountable("its experts work on other ranks' tokens")
         if function is not None and re.search("loss|entropy|jsd", function, re.I):
             raise Uncountable(f"{function} mixes forward and backward products")
         output = next(iter(_tensors([result])))
@@ -156,7 +160,7 @@ class Counter(TorchFunctionMode):
             if node is not None and len(_tensors([result])) == 1:
                 tally.reached = False
                 if self._live:  # no reference to the node, which would keep the graph alive
-                    node.register_prehook(tally.reach)
+                    self._handles.append(node.register_prehook(tally.reach))
                 else:
                     self._by_node[node].append(tally)
 
@@ -183,6 +187,13 @@ class Counter(TorchFunctionMode):
             self._heads_are_local = "Row" not in type(module).__name__
         self._sharding_is_declared |= local or is_distributed
         return Term(local=local and not is_distributed)
+
+    def unhook(self) -> None:
+        """Give up on seeing the backward, and take every product to be reached."""
+        while self._handles:
+            self._handles.pop().remove()
+        for tally in self._tallies:
+            tally.reached = None
 
     def reach_from(self, outputs: Iterable[Tensor]) -> None:
         """For a twin, which runs no backward: follow the graph as one would."""
@@ -232,3 +243,7 @@ def _whereabouts() -> tuple[nn.Module | None, str | None]:
     """The innermost running module, and the custom Function that it has called, if any."""
     module, functions = private.whereabouts()
     return module, next((name for name in functions if "checkpoint" not in name.lower()), None)
+
+
+def _holds_experts(module: nn.Module) -> bool:
+    return bool(re.search("expert|moe", type(module).__name__, re.I)) or hasattr(module, "experts")

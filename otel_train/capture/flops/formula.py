@@ -47,12 +47,15 @@ def _walk(
 class Formula:
     """Per token: the matrices' FLOPs, and attention's for each position attended to."""
 
-    def __init__(self, model: nn.Module, *, is_stage: bool, input_needs_grad: bool) -> None:
+    def __init__(
+        self, model: nn.Module, *, is_stage: bool, output_width: int | None, input_needs_grad: bool
+    ) -> None:
         self._terms: dict[Term, float] = defaultdict(float)
         self._flowing = input_needs_grad
         self._config = getattr(model, "config", None)
         self._attention_layers = 0
         self._has_head = False
+        self._output_width = output_width
         if getattr(self._config, "is_encoder_decoder", False):
             raise Uncountable("it is an encoder-decoder")
         blocks: dict[tuple[str, ...], list[_Node]] = defaultdict(list)
@@ -176,7 +179,9 @@ class Formula:
             for weight in _matrices(node):
                 if any(map(_HEAD.fullmatch, node.path)) and "original_module" not in node.path:
                     self._has_head = True
-                    self._add_matrix(node, weight, self._flowing)
+                    # For a chunked loss the model returns hidden states, and the head runs apart.
+                    if not weight.shape[0] != weight.shape[-1] == self._output_width:
+                        self._add_matrix(node, weight, self._flowing)
                 elif 6 * weight.size > 0.002 * stack and "original_module" not in node.path:
                     raise Uncountable(f"it is not known how often {'.'.join(node.path)} runs")
 

@@ -17,6 +17,7 @@ from otel_train.capture.batches import Inputs, is_integral
 from otel_train.capture.drafts import Draft, Forward
 from otel_train.capture.entries import Entry
 from otel_train.capture.flops import twin, watch
+from otel_train.capture.flops.counter import Counter
 from otel_train.capture.flops.fit import Fit, Sizes
 from otel_train.capture.flops.formula import Formula, is_from_a_known_library
 from otel_train.capture.flops.products import RULES
@@ -41,6 +42,7 @@ class Call:
     kwargs: Kwargs | None = None
     inputs: Inputs | None = None
     shapes: list[tuple[int, ...]] | None = None
+    output_size: int | None = None
     kind: _Kind | None = None
     count: Count | None = None
     watch: watch.Watch | None = None
@@ -87,7 +89,7 @@ class Ledger:
         self.busy = False
         self.on_trainable_change: Callable[[], object] = lambda: None
         self._kinds: OrderedDict[Hashable, _Kind] = OrderedDict()
-        self._unsettled: list[Callable[[], None]] = []
+        self._unsettled: list[tuple[Counter, Callable[[], None]]] = []
         self._windows: dict[Entry, set[int | None]] = {}
         self._trainable: weakref.WeakKeyDictionary[nn.Module, _Trainable]
         self._trainable = weakref.WeakKeyDictionary()
@@ -122,11 +124,7 @@ class Ledger:
             return
         call.count = kind.find(inputs.sizes)
         if call.count is None or (kind.calls >= kind.recheck_at and call.count.work is not None):
-            layout = self._recorder.facts.layout
-            if layout is not None and layout.ep.size > 1:
-                kind.obstacle = "its experts work on other ranks' tokens"
-            else:
-                kind.obstacle = watch.COMPILED if call.traced else watch.obstacle(module)
+            kind.obstacle = watch.COMPILED if call.traced else watch.obstacle(module)
             call.watch = None if kind.obstacle else watch.Watch()
 
     def end(self, call: Call) -> None:
@@ -172,14 +170,18 @@ class Ledger:
                     self._explain(forward.lead, _VARIES)
             kind.fit.add(sizes, work)
 
-        self._unsettled.append(settle)
+        self._unsettled.append((counter, settle))
         if len(self._unsettled) > MAX_KINDS:
-            self._unsettled.pop(0)()
+            self._unsettled.pop(0)[1]()
+
+    def unhook(self) -> None:
+        for counter, _ in self._unsettled:
+            counter.unhook()
 
     def settle(self, _: Draft | None = None) -> None:
         """Finish the counts that waited to see which products a backward would reach."""
         while self._unsettled:
-            self._unsettled.pop(0)()
+            self._unsettled.pop(0)[1]()
 
     def _without_watching(self, call: Call, kind: _Kind, inputs: Inputs) -> Work:
         module = call.entry.module()
@@ -212,11 +214,15 @@ class Ledger:
         kind.formula = Formula(
             module,
             is_stage=call.entry.is_stage or (layout is not None and layout.pp.size > 1),
-            input_needs_grad=any(t.requires_grad and not is_integral(t) for t in inputs.tensors),
+            output_width=call.output_size and call.output_size // max(math.prod(shapes[0]), 1),
+            input_needs_grad=(call.entry.is_stage and not call.entry.has_embedding)
+            or any(t.requires_grad and not is_integral(t) for t in inputs.tensors),
         )
         return kind.formula.work(math.prod(shapes[0]), _length(call) or 0)
 
     def _by_twin(self, call: Call, kind: _Kind, module: nn.Module, sizes: Sizes) -> Work:
+        if (call.entry.sequence_shards or 1) > 1:
+            raise Uncountable("it is given only a part of each sequence")
         if kind.twin_runs >= MAX_TWIN_RUNS:
             raise Uncountable(f"{MAX_TWIN_RUNS} input shapes have shown no pattern")
         if not kind.twin_runs:

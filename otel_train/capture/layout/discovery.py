@@ -9,7 +9,7 @@ from torch import nn
 
 from otel_train import launch
 from otel_train.capture.layout import evidence as gather
-from otel_train.capture.layout import meshes
+from otel_train.capture.layout import libraries, meshes
 from otel_train.capture.layout.evidence import Evidence
 from otel_train.capture.layout.given import misfit
 from otel_train.capture.layout.solve import solve
@@ -31,6 +31,7 @@ class Discovery:
         self._loss_reduction = loss_reduction
         # Further evidence, from the pipeline or the trainer that is found to be running.
         self.witnesses: list[Callable[[Evidence], object]] = []
+        self.pipeline_groups: set[frozenset[int]] = set()
         if loss_reduction is not None:
             recorder.learn(loss_reduction=loss_reduction)
         self.locate()
@@ -51,6 +52,20 @@ class Discovery:
             stale = {"layout": None, "layout_settled": False} if known.rank is not None else {}
             self._recorder.learn(placement=found, **stale)
 
+    def settle_early(self) -> None:
+        """Before the first backward, accept only a layout that wrapping cannot change any more.
+
+        Ranks that hang in the first step can then be told apart by their collectives.
+        """
+        facts, world = self._recorder.facts, meshes.world()
+        if facts.layout_settled or world is None:
+            return
+        self.locate()
+        layout, evidence = self._find(*world)
+        is_firm = self._given or evidence.reducing or evidence.holds_parameters
+        if isinstance(layout, Layout) and (is_firm or layout.dp.size == 1 == layout.tp.size):
+            self._recorder.learn(layout=layout, layout_settled=True)
+
     def settle(self) -> None:
         """After a backward, when wrapping is done and FSDP2's parameters are DTensors again."""
         self.locate(training=True)
@@ -58,7 +73,7 @@ class Discovery:
         rank, world_size = recorder.facts.placement.rank, recorder.facts.placement.world_size
         assert rank is not None and world_size is not None
         try:
-            layout = self._find(rank, world_size)
+            layout, _ = self._find(rank, world_size)
         except Exception:
             recorder.learn(layout_settled=True)
             raise
@@ -73,15 +88,18 @@ class Discovery:
             recorder.faults.unknowns.pop("layout", None)
             recorder.learn(layout=layout, layout_settled=True)
 
-    def _find(self, rank: int, world_size: int) -> Layout | str:
+    def _find(self, rank: int, world_size: int) -> tuple[Layout | str, Evidence]:
         evidence = Evidence()
         if meshes.world() is not None:
             for witness in self.witnesses:
                 witness(evidence)
+            libraries.from_parallel_state(evidence, self._modules())
             gather.from_modules(evidence, self._modules())
+            self.pipeline_groups = {frozenset(group) for group in evidence.roles["pp"]}
         if self._loss_reduction is None:
             self._recorder.learn(loss_reduction="sum" if evidence.summed else "mean")
         if self._given is not None:
-            return misfit(self._given, world_size) or self._given
+            return misfit(self._given, world_size) or self._given, evidence
         gather.from_group_names(evidence)
-        return solve(evidence, rank, world_size)
+        self.pipeline_groups = {frozenset(group) for group in evidence.roles["pp"]}
+        return solve(evidence, rank, world_size), evidence

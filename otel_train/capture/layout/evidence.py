@@ -24,6 +24,7 @@ class Evidence:
     unknown: dict[Group, str] = field(default_factory=dict)
     sources: list[str] = field(default_factory=list)
     summed: bool = False
+    holds_parameters: bool = False  # some mesh does
 
     def add_named(self, name: str, group: Group) -> None:
         if (role := meshes.role_of(name)) is not None:
@@ -56,6 +57,7 @@ def from_modules(evidence: Evidence, modules: list[nn.Module]) -> None:
             evidence.add_named(name, group)
             evidence.add_source("mesh")
     # Whatever its name, an axis that holds parameters and reduces no gradient is tensor parallel.
+    evidence.holds_parameters |= bool(sharded)
     for mesh in sharded.values():
         for name, group in meshes.axes_of(mesh):
             if meshes.role_of(name) is None and not name.startswith("e"):

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from otel_train.capture.gradients import Norms
-from otel_train.capture.losses import Losses
-from otel_train.capture.ownership import Ownership
-from otel_train.capture.patches import RAISED, Args, Kwargs, Patches
-from otel_train.capture.steps import Steps
+from otel_train.capture.parts import Parts
+from otel_train.capture.patches import RAISED, Args, Kwargs
 
 _ENGINE = "deepspeed.runtime.engine"
 
 
-def watch_deepspeed(
-    patches: Patches, ownership: Ownership, losses: Losses, steps: Steps, norms: Norms
-) -> None:
+def watch(parts: Parts) -> None:
+    _, patches, ownership, _, losses, steps, norms = parts
+
     def before_backward(args: Args, kwargs: Kwargs) -> None:
         engine = args[0]
         if ownership.holds_model(engine) and engine.fp16_enabled():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable
 from operator import attrgetter
@@ -40,6 +41,20 @@ _KINDS = (
         for package in ("lightning.pytorch", "pytorch_lightning")
     ),
     _Kind(
+        "torchtitan.trainer",
+        "Trainer",
+        "train",
+        attrgetter("engine.num_completed_steps"),
+        attrgetter("config.training.steps"),
+    ),
+    _Kind(
+        "nanotron.trainer",
+        "DistributedTrainer",
+        "train",
+        lambda trainer: trainer.iteration_step - 1,
+        attrgetter("config.tokens.train_steps"),
+    ),
+    _Kind(
         "deepspeed.runtime.engine",
         "DeepSpeedEngine",
         "forward",
@@ -71,7 +86,9 @@ class Trainers:
         for frame in private.frames():
             where = frame.f_globals.get("__name__"), frame.f_code.co_name
             for kind in (kind for kind in _KINDS if (kind.module, kind.method) == where):
-                self._read(kind, frame.f_locals["self"])
+                # A version that keeps its steps elsewhere has none to give.
+                with contextlib.suppress(AttributeError):
+                    self._read(kind, frame.f_locals["self"])
 
     def _read(self, kind: _Kind, trainer: Any) -> None:
         recorder = self._recorder

@@ -1,0 +1,46 @@
+"""The failures that the demo can stage, on its last rank."""
+
+from __future__ import annotations
+
+import time
+
+import torch
+from torch import Tensor
+
+FIRST_FAULTY_STEP = 20
+
+
+class Fault:
+    def __init__(self, name: str | None, *, here: bool, steps: int) -> None:
+        self._name = name if here else None
+        self._start = min(FIRST_FAULTY_STEP, steps // 2 + 1)
+        self._step = 0
+        self._step_seconds = 0.0
+        self._last_step_at = time.perf_counter()
+
+    def next_step(self) -> None:
+        now = time.perf_counter()
+        self._step += 1
+        if self._step == 3:  # past the warm-up: a delay is sized against a healthy step
+            self._step_seconds = now - self._last_step_at
+        self._last_step_at = now
+
+    def _is_due(self, name: str) -> bool:
+        return self._name == name and self._step >= self._start
+
+    def in_data(self) -> None:
+        if self._name == "slow-data":
+            time.sleep(2 * self._step_seconds)
+
+    def in_forward(self) -> None:
+        if self._is_due("oom"):
+            raise torch.OutOfMemoryError("out of memory, as staged by otel-train demo --fault oom")
+        while self._is_due("hang"):
+            time.sleep(1)
+
+    def in_optimizer(self) -> None:
+        if self._name == "straggler":
+            time.sleep(self._step_seconds)
+
+    def on_loss(self, loss: Tensor) -> Tensor:
+        return loss * float("nan") if self._is_due("nan") else loss

@@ -122,6 +122,16 @@ def is_local_shard(weight: Any, owner: nn.Module | None) -> bool:
     )
 
 
+def declares_sharding(model: nn.Module) -> bool:
+    """Whether any weight says how it is split. If none does, a split by hand cannot be seen."""
+    return any(
+        hasattr(parameter, "placements") or is_local_shard(parameter, module)
+        for module in model.modules()
+        for parameter in module.parameters(recurse=False)
+        if not nn.parameter.is_lazy(parameter)
+    )
+
+
 def weights(modules: Iterable[nn.Module]) -> Weights:
     found: Weights = {}
     flats: dict[int, torch.Tensor] = {}

@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -128,7 +129,7 @@ def _follow(
 ) -> str | None:
     """Print the run's progress until it ends. Gives the endpoint's URL, if it could be read."""
     url, ended = None, False
-    named: tuple[int, ...] = ()
+    said: object = None
     history: deque[list[Snapshot]] = deque(maxlen=30)
     while not ended:
         deadline = time.monotonic() + _REFRESH_SECONDS
@@ -151,9 +152,11 @@ def _follow(
         _say(_row(snapshots))
         verdict = diagnose(snapshots, history)
         history.append(snapshots)
-        if verdict.ranks and verdict.ranks != named:
+        # Only when it says something new, and not each time that its figures move.
+        news = verdict.ranks, re.sub(r"[\d.]+ ?(%|ms|s|min)?", "", verdict.sentence)
+        if verdict.ranks and news != said:
             _say(formats.printable(verdict.sentence))
-        named = verdict.ranks
+        said = news
     return url
 
 

@@ -6,10 +6,11 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch.distributed import pipelining
+from torch.distributed._functional_collectives import all_gather_tensor_autograd
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
-from torch.distributed.nn.functional import all_gather, all_to_all_single
+from torch.distributed.nn.functional import all_to_all_single
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import (
@@ -202,9 +203,7 @@ def dp2_cp2(name):
     attend = functional.scaled_dot_product_attention
 
     def across(query, *others, **_):
-        key, value = (
-            torch.cat(all_gather(t.contiguous(), mesh["cp"].get_group()), 2) for t in others
-        )
+        key, value = (all_gather_tensor_autograd(t.contiguous(), 2, mesh["cp"]) for t in others)
         return attend(query, key, value)
 
     half = slice(16 * (rank % 2), 16 * (rank % 2) + 16)
@@ -300,7 +299,7 @@ def pipeline(name, schedule_class, places=((0,), (1,)), sizes=None, prepare=None
         inputs, targets = batch(mesh["dp"].get_local_rank(), step)
         inputs, losses = [inputs.contiguous()] * any(stage.is_first for stage in stages), []
         target = targets if any(stage.is_last for stage in stages) else None
-        if step == 5:
+        if step == 5 and name != "zbv":  # torch cannot evaluate under ZBV
             schedule.eval(*inputs, target=target)
         schedule.step(*inputs, target=target, losses=losses)
         for optimizer in optimizers:

@@ -22,14 +22,15 @@ WORK_SECONDS = 0.15
 
 def train(name):
     kind, layout, place = name.split("-")
-    rank, step, delay = dist.get_rank(), 0, 0.0
+    rank, step, delay, hung = dist.get_rank(), 0, 0.0, []
 
     def trouble(here):
         if here != place or rank != CULPRIT:
             return
         if kind == "slow":
             time.sleep(delay)
-        elif step == (0 if place.startswith("start") else 3):
+        elif step == (0 if place.startswith("start") else 3) and not hung:
+            hung.append(step)
             flag = Path(sys.argv[1], name)
             flag.touch()
             while flag.exists():  # the test removes it once it has looked

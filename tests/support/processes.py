@@ -106,13 +106,17 @@ class Process(subprocess.Popen):
     def err(self):
         return self._paths[1].read_text()
 
-    def finish(self, code=0, seconds=180):
-        assert self.wait(seconds) == code, self.out[-3000:] + self.err[-6000:]
+    def _account(self):
+        """The first traceback is the cause, and those of other ranks follow from it."""
+        return self.out[-1000:] + self.err[max(self.err.find("Traceback"), 0) :][:8000]
+
+    def finish(self, code=0, seconds=150):
+        assert self.wait(seconds) == code, self._account()
         return self
 
     def wait_for(self, text, times=1):
-        eventually(lambda: self.out.count(text) >= times or self.poll() is not None, 300)
-        assert self.out.count(text) >= times, self.out[-3000:] + self.err[-6000:]
+        eventually(lambda: self.out.count(text) >= times or self.poll() is not None, 100)
+        assert self.out.count(text) >= times, self._account()
         return self
 
 

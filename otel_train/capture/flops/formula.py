@@ -55,6 +55,7 @@ class Formula:
         self._config = getattr(model, "config", None)
         self._attention_layers = 0
         self._has_head = False
+        self._ambiguous = not structure.declares_sharding(model)
         self._output_width = output_width
         if getattr(self._config, "is_encoder_decoder", False):
             raise Uncountable("it is an encoder-decoder")
@@ -86,7 +87,7 @@ class Formula:
 
     def work(self, tokens: int, length: int) -> Work:
         flops = {t: n * tokens * (length if t.attention else 1) for t, n in self._terms.items()}
-        return Work(flops, "formula")
+        return Work(flops, "formula", ambiguous=self._ambiguous)
 
     def _add_block(self, nodes: list[_Node]) -> None:
         own = [weight for node in nodes for weight in node.weights.values()]

@@ -144,4 +144,5 @@ def count(module: nn.Module, args: Args, kwargs: Kwargs, length: int | None, gra
         raise Uncountable(f"its forward does not run on fake tensors ({cause})") from None
     if (problem := counter.problem()) is not None:
         raise Uncountable(problem)
-    return counter.work(length, backward_seen=bool(outputs))
+    work = counter.work(length, backward_seen=bool(outputs))
+    return work._replace(ambiguous=not structure.declares_sharding(module))

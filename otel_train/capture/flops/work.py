@@ -27,7 +27,7 @@ class Work(NamedTuple):
     source: str
     dtype: Any = None  # of most of the FLOPs, where the products were seen
     convolutional: bool = False
-    # Collectives ran among plain weights: under tensor parallelism those may be shards or copies.
+    # Under tensor parallelism, its plain weights could be either shards or copies.
     ambiguous: bool = False
 
     @property

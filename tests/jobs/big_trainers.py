@@ -1,0 +1,214 @@
+"""As much of megatron-core, nanotron, torchtitan and fairscale as runs on a CPU."""
+
+import contextlib
+import functools
+import sys
+import types
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+import otel_train
+from tests.jobs import harness
+from tests.jobs.layouts import batch, finish, mesh_of, shard
+
+STEPS = 3
+
+
+@contextlib.contextmanager
+def cuda_means_cpu():
+    """These libraries name the CUDA device and its generator outright."""
+
+    class OnCpu(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            kwargs = kwargs or {}
+            if "cuda" in str(kwargs.get("device")):
+                kwargs["device"] = "cpu"
+            if func is torch.Tensor.type and len(args) == 1:
+                return func(*args).replace("torch.", "torch.cuda.")
+            return args[0] if func is torch.Tensor.cuda else func(*args, **kwargs)
+
+    stand_ins = {"current_device": lambda: "cpu", "synchronize": lambda *_: None}
+    with mock.patch.multiple(torch.cuda, **stand_ins), OnCpu():
+        yield
+
+
+def megatron(name, tp=1, pp=1, per_token=False):
+    from megatron.core import parallel_state, tensor_parallel
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.optimizer import OptimizerConfig
+    from megatron.core.optimizer.optimizer import ChainedOptimizer, FP32Optimizer
+    from megatron.core.pipeline_parallel import get_forward_backward_func
+    from megatron.core.transformer import TransformerConfig
+
+    tracker = type(tensor_parallel.get_cuda_rng_tracker())
+    with cuda_means_cpu(), mock.patch.object(tracker, "fork", lambda *_: contextlib.nullcontext()):
+        parallel_state.initialize_model_parallel(tp, pp, create_gloo_process_groups=False)
+        config = TransformerConfig(
+            num_layers=2,
+            hidden_size=64,
+            ffn_hidden_size=128,
+            num_attention_heads=4,
+            tensor_model_parallel_size=tp,
+            pipeline_model_parallel_size=pp,
+            pipeline_dtype=torch.float32,
+            use_cpu_initialization=True,
+            deallocate_pipeline_outputs=True,
+            calculate_per_token_loss=per_token,
+        )
+        first, last = (
+            parallel_state.is_pipeline_first_stage(),
+            parallel_state.is_pipeline_last_stage(),
+        )
+        model = GPTModel(
+            config, get_gpt_layer_local_spec(), 256, 32, pre_process=first, post_process=last
+        )
+        run = otel_train.instrument([model], run_id=name)
+        inner = FP32Optimizer(
+            torch.optim.SGD(model.parameters(), lr=0.1), OptimizerConfig(clip_grad=0.1), None
+        )
+        inner.grad_stats_parallel_group = parallel_state.get_model_parallel_group()
+        optimizer = ChainedOptimizer([inner])
+
+        def forward_step(_, model):
+            inputs, targets = (
+                t.contiguous() for t in batch(parallel_state.get_data_parallel_rank(), 0)
+            )
+            mask = torch.ones(1, 1, 32, 32, dtype=torch.bool).triu(1)
+            given = (inputs, torch.arange(32).expand(2, -1)) if first else (None, None)
+            output = model(*given, mask, labels=targets if last else None)
+            return output, lambda each: (each.sum(), torch.tensor(64), each.mean().item())
+
+        for _ in range(STEPS):
+            optimizer.zero_grad()
+            sizes = {"num_microbatches": 2, "seq_length": 32, "micro_batch_size": 2}
+            losses = get_forward_backward_func()(
+                forward_step_func=forward_step, data_iterator=None, model=model, **sizes
+            )
+            _, norm, _ = optimizer.step()
+        getters = {"dp": "data", "pp": "pipeline_model", "tp": "tensor_model"}
+        axes = {
+            axis: getattr(parallel_state, f"get_{word}_parallel_rank")()
+            for axis, word in getters.items()
+        }
+        result = finish(run, loss=sum(losses) / 2 if last else None, norm=float(norm), axes=axes)
+        parallel_state.destroy_model_parallel()
+    return result
+
+
+def fairscale(name):
+    from fairscale.nn.model_parallel import initialize, layers
+
+    initialize.initialize_model_parallel(2)
+    model = torch.nn.Sequential(
+        torch.nn.Embedding(256, 16),
+        layers.ColumnParallelLinear(16, 64, bias=False, gather_output=False),
+        layers.RowParallelLinear(64, 16, bias=False, input_is_parallel=True),
+    )
+    run, optimizer = otel_train.instrument(model, run_id=name), torch.optim.SGD(model.parameters())
+    for step in range(STEPS):
+        loss = model(batch(initialize.get_data_parallel_rank(), step)[0]).square().mean()
+        loss.backward()
+        optimizer.step()
+    axes = {"dp": initialize.get_data_parallel_rank(), "tp": initialize.get_model_parallel_rank()}
+    result = finish(run, loss=loss.item(), axes=axes)
+    initialize.destroy_model_parallel()
+    return result
+
+
+def nanotron(name):
+    """Its pipeline engine, gradient accumulator and clipping, around a model of ours."""
+    # Its release cannot be imported as it is: its modules import each other in a circle.
+    for module in ("nanotron.config", "nanotron.config.config", "nanotron.models"):
+        sys.modules[module] = mock.Mock(LoggingArgs=object)
+    from nanotron.optim import clip_grads
+    from nanotron.optim.gradient_accumulator import FP32GradientAccumulator
+    from nanotron.parallel.parameters import NanotronParameter
+    from nanotron.parallel.pipeline_parallel.engine import AllForwardAllBackwardPipelineEngine
+
+    groups = [dist.new_group([rank]) for rank in range(dist.get_world_size())]
+    alone = groups[dist.get_rank()]
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.parallel_context = types.SimpleNamespace(
+                dp_pg=dist.group.WORLD, tp_pg=alone, pp_pg=alone
+            )
+            self.embed, self.head = (
+                torch.nn.Embedding(256, 16),
+                torch.nn.Linear(16, 256, bias=False),
+            )
+            for module in (self.embed, self.head):
+                module.weight = NanotronParameter(module.weight.bfloat16())
+
+        def forward(self, input_ids):
+            return {"loss": self.head(self.embed(input_ids)).float().square().mean()}
+
+    with cuda_means_cpu():
+        model = Model()
+        run, named = otel_train.instrument(model, run_id=name), list(model.named_parameters())
+        accumulator = FP32GradientAccumulator(named)
+        optimizer = torch.optim.SGD([accumulator.get_parameter_for_optimizer(n) for n, _ in named])
+        for step in range(STEPS):
+            batches = [{"input_ids": batch(dist.get_rank(), 2 * step + i)[0]} for i in range(2)]
+            outputs = AllForwardAllBackwardPipelineEngine().train_batch_iter(
+                model, alone, batches, 2, accumulator
+            )
+            norm = clip_grads.clip_grad_norm(alone, named, 0.1, accumulator)
+            optimizer.step()
+            accumulator.zero_grad()
+    loss = sum(output["loss"] for output in outputs).item()
+    return finish(run, loss=loss, norm=norm.item(), axes={"dp": dist.get_rank()})
+
+
+def torchtitan(name):
+    """Its chunked loss, gradient summing and clipping, around a model of ours."""
+    from torchtitan.components.loss import ChunkedLossWrapper
+    from torchtitan.distributed.fsdp import disable_fsdp_gradient_division
+    from torchtitan.distributed.utils import clip_grad_norm_
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tok_embeddings = torch.nn.Embedding(256, 16)
+            self.blocks = torch.nn.ModuleList([torch.nn.Linear(16, 16, bias=False)])
+            self.lm_head = torch.nn.Linear(16, 256, bias=False)
+
+        def forward(self, tokens):
+            return self.blocks[0](self.tok_embeddings(tokens))
+
+    model, mesh = Model(), mesh_of(dp_shard=4)
+    torch.distributed.fsdp.fully_shard(model.lm_head, mesh=mesh)
+    disable_fsdp_gradient_division(shard(model, mesh))
+    for module in (model, model.lm_head, *model.blocks):
+        module.set_force_sum_reduction_for_comms(True)
+    chunked = ChunkedLossWrapper.Config(num_chunks=4).build()
+    chunked.set_lm_head(model.lm_head)
+    run, optimizer = (
+        otel_train.instrument([model], run_id=name),
+        torch.optim.SGD(model.parameters()),
+    )
+    for step in range(STEPS):
+        inputs, targets = (tensor.flatten() for tensor in batch(dist.get_rank(), step))
+        loss, _ = chunked(model(inputs), targets, torch.tensor(256))
+        loss.backward()
+        norm = clip_grad_norm_(list(model.parameters()), 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+    dist.all_reduce(total := loss.detach().clone())  # what torchtitan logs
+    return finish(run, mean_loss=total.item(), norm=norm.item(), axes={"dp": dist.get_rank()})
+
+
+CASES = {
+    "megatron_dp2_tp2": functools.partial(megatron, tp=2, per_token=True),
+    "megatron_pp2_tp2": functools.partial(megatron, tp=2, pp=2),
+    "fairscale": fairscale,
+    "nanotron": nanotron,
+    "torchtitan": torchtitan,
+}
+
+if __name__ == "__main__":
+    harness.main(CASES)

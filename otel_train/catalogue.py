@@ -28,6 +28,10 @@ INFO_LABELS = (
 _UNIT_SUFFIXES = {
     "s": "_seconds",
     "By": "_bytes",
+    "W": "_watts",
+    "J": "_joules",
+    "Cel": "_celsius",
+    "Hz": "_hertz",
     "{token}/s": "_per_second",
     "{flop}/s": "_per_second",
 }
@@ -158,6 +162,20 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
                "Allocations that had to empty the cache and try again.", counter=True, early=True),
         Metric("train.host.memory.resident", "By", "resident_bytes",
                "The process's resident memory.", early=True),
+    ),
+    "GPU health": (
+        Metric("train.gpu.power", "W", "gpu_power_watts", "The card's power draw."),
+        Metric("train.gpu.power_limit", "W", "gpu_power_limit_watts", "The power limit in force."),
+        Metric("train.gpu.energy", "J", "gpu_energy_joules",
+               "Energy that the card has used during the run.", counter=True),
+        Metric("train.gpu.temperature", "Cel", "gpu_temperature_celsius", "The die's temperature."),
+        Metric("train.gpu.utilization.ratio", "1", "gpu_utilization",
+               "The share of time in which any kernel ran, one that waits for a peer included."),
+        Metric("train.gpu.sm_clock", "Hz", "gpu_sm_clock_hertz", "The multiprocessors' clock."),
+        Metric("train.gpu.throttled", "", "gpu_throttled",
+               "1 while the clock is held down for this reason, else 0.", by="reason"),
+        Metric("train.gpu.uncorrected_ecc_errors", "{error}", "gpu_ecc_errors",
+               "Memory errors during the run that ECC could not correct.", counter=True),
     ),
     "Custom scalars and telemetry": (
         Metric("train.custom", "", "custom",

@@ -89,7 +89,8 @@ class ExitWatch:
     It keeps the verdict and not the exception, whose traceback holds the script's tensors.
     """
 
-    def __init__(self, steps: Callable[[], int]) -> None:
+    def __init__(self, steps: Callable[[], int], on_uncaught: Callable[[str, bool], None]) -> None:
+        self._on_uncaught = on_uncaught
         self._steps = steps
         self._verdict: tuple[int, str, bool] | None = None
         self._earlier_error = id(getattr(sys, "last_value", None))
@@ -98,6 +99,8 @@ class ExitWatch:
     def _note(self, error: BaseException) -> None:
         state = state_after(error)
         self._verdict = self._steps(), state, state == "failed" and is_oom(error)
+        if not isinstance(error, SystemExit):  # which may yet be caught
+            self._on_uncaught(*self._verdict[1:])
 
     def verdict(self) -> tuple[str, bool]:
         """The state at exit, and whether an OOM brought it about."""

@@ -13,6 +13,7 @@ from otel_train.aggregate.snapshots import Aggregator
 from otel_train.ending import sigterm_marker
 from otel_train.export.node import NodeExport
 from otel_train.faults import Faults
+from otel_train.hardware import nvml
 from otel_train.records import Snapshot
 from otel_train.settings import Settings
 
@@ -35,6 +36,8 @@ class Monitor:
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="otel-train", daemon=True)
         self._node: NodeExport | None = None
+        self._gpu: nvml.GpuWatch | None = None
+        self._fatal_oom = False
         self._cpu_seconds = 0.0
         self._announced = False
         self._told: set[str] = set()
@@ -58,14 +61,19 @@ class Monitor:
             return replace(self._latest, age_seconds=time.monotonic() - self._ended_at)
         with self._lock, self._faults.shield("capture", "taking a snapshot"):
             self._fold(patient)
+            if self._fatal_oom:
+                last, started_at = self._aggregator.steps.last, self._session.recorder.started_at
+                self._aggregator.memory.count_fatal_oom(last.ended_at if last else started_at)
             now, session = time.perf_counter(), self._session
             self._latest = self._aggregator.snapshot(
                 session.recorder.facts,
                 session.progress(now),
                 self._state,
                 now,
-                self._cpu_seconds,
+                self._cpu_seconds + (self._gpu.cpu_seconds if self._gpu else 0),
             )
+            if self._gpu is not None:
+                self._latest = replace(self._latest, **self._gpu.values())
         return self._latest
 
     def _fold(self, patient: bool) -> None:
@@ -87,12 +95,24 @@ class Monitor:
 
     def _publish(self, *, final: bool) -> None:
         with self._faults.shield("device", "looking for the rank and its device"):
-            self._session.look_around(final=final)
+            self._session.look_around(final=final or self._fatal_oom)
+            if not final:
+                self._watch_gpu()
         snapshot = self.snapshot(patient=not final)
         if self._node is not None and (final or not self._stopping.is_set()):
             self._node.publish(snapshot)
         with self._faults.shield("export", "logging"):
             self._tell(snapshot, final)
+
+    def _watch_gpu(self) -> None:
+        facts = self._session.recorder.facts
+        if self._gpu is not None or self._session.memory.device is None or facts.device is None:
+            return
+        if (obstacle := nvml.obstacle(facts.device, facts.gpu_uuid)) is not None:
+            self._faults.unknown("nvml", f"No GPU power or health: {obstacle}.")
+        elif facts.gpu_uuid is not None:
+            self._gpu = nvml.GpuWatch(facts.gpu_uuid, self._faults)
+            self._gpu.has_tried.wait(0.2)  # so that the opening line can say if it failed
 
     def _tell(self, snapshot: Snapshot, final: bool) -> None:
         waited = time.perf_counter() - self._session.recorder.started_at > _ANNOUNCE_SECONDS
@@ -129,16 +149,20 @@ class Monitor:
             line += " On loopback it cannot be scraped: set OTEL_EXPORTER_PROMETHEUS_HOST=0.0.0.0."
         return line
 
+    def foresee(self, state: str, oom: bool) -> None:
+        """Show the end at once: other threads, or NCCL's teardown, may hold the exit up."""
+        self._state, self._fatal_oom = state, oom or self._fatal_oom
+
     def stop(self, state: str | None, *, oom: bool, linger: bool) -> None:
         """With no state, the run is taken off the endpoint."""
         self._stopping.set()
         if self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join(1.0)
-        if oom:
-            self._aggregator.memory.count_fatal_oom()
         if state is not None:
-            self._state = state
+            self.foresee(state, oom)
             self._publish(final=True)
+        if self._gpu is not None:
+            self._gpu.stop()
         self._ended_at = time.monotonic()
         if self._node is not None:
             with self._faults.shield("export", "closing the export"):

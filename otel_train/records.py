@@ -195,6 +195,15 @@ class Snapshot:
     alloc_retries: int | None = None
     resident_bytes: int | None = None
 
+    gpu_power_watts: float | None = None
+    gpu_power_limit_watts: float | None = None
+    gpu_energy_joules: float | None = None
+    gpu_temperature_celsius: float | None = None
+    gpu_utilization: float | None = None
+    gpu_sm_clock_hertz: float | None = None
+    gpu_throttled: Mapping[str, float] = field(default_factory=dict)
+    gpu_ecc_errors: int | None = None
+
     custom: Mapping[str, float] = field(default_factory=dict)
     errors: Mapping[str, int] = field(default_factory=dict)
     telemetry_seconds: float | None = None

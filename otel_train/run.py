@@ -47,7 +47,7 @@ class Run:
         self._faults = faults
         self._settings = settings
         self._monitor = Monitor(run_id, session, settings, faults)
-        self._exit_watch = ending.ExitWatch(lambda: session.recorder.steps)
+        self._exit_watch = ending.ExitWatch(lambda: session.recorder.steps, self._monitor.foresee)
         self._history = History()
         # Started by `otel-train run` on a model that may prove not to be the one that trains.
         self._automatic = False

@@ -34,7 +34,8 @@ class MemoryTotals:
         self._retries = _Rising()
         self._peaks = Window()
         self._levels: MemoryRecord | None = None
-        self._fatal_oom = False
+        self._oom_seen_at = float("-inf")
+        self._fatal_after: float | None = None
         self._warned_at: dict[str, float] = {}
 
     def add(self, record: MemoryRecord) -> None:
@@ -43,21 +44,24 @@ class MemoryTotals:
         self._peaks.add(record.read_at, {name: getattr(record, name) for name in _PEAKS})
         ooms, retries = self._ooms.update(record.ooms), self._retries.update(record.alloc_retries)
         if ooms:
+            self._oom_seen_at = record.read_at
             self._warn("ran out of memory", record)
         elif retries:
             self._warn("had to empty its cache to allocate, which is slow", record)
 
-    def count_fatal_oom(self) -> None:
-        self._fatal_oom = True
+    def count_fatal_oom(self, last_step_at: float) -> None:
+        self._fatal_after = last_step_at
 
     def values(self, now: float) -> dict[str, Any]:
         self._peaks.advance(now)
         ooms = self._ooms.total
+        # If the allocator has counted one since the last step, that is the fatal one.
+        if self._fatal_after is not None and self._oom_seen_at < self._fatal_after:
+            ooms = (ooms or 0) + 1
         return {
             **{name: getattr(self._levels, name, None) for name in _LEVELS},
             **{name: self._peaks.maximum(name) for name in _PEAKS},
-            # An allocator that counts OOMs has counted the fatal one too.
-            "ooms": ooms or (1 if self._fatal_oom else ooms),
+            "ooms": ooms,
             "alloc_retries": self._retries.total,
         }
 

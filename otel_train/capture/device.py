@@ -48,7 +48,9 @@ class TorchDevice:
         uuid = getattr(properties, "uuid", None)
         # With the prefix that NVML and dcgm-exporter give it.
         nvidia = device.type == "cuda" and not torch.version.hip
-        self.uuid = None if uuid is None else f"GPU-{uuid}" if nvidia else str(uuid)
+        self.uuid = (
+            None if uuid is None else f"GPU-{uuid}" if nvidia else str(uuid).removeprefix("GPU-")
+        )
         self.capturing = getattr(self._module, "is_current_stream_capturing", lambda: False)
 
     def stream(self) -> Any:
@@ -69,6 +71,11 @@ class TorchDevice:
     def allocator_statistics(self) -> Mapping[str, Any]:
         # memory_stats and its siblings each flatten the whole of this.
         statistics: Mapping[str, Any] = self._module.memory_stats_as_nested_dict(self._device)
+        if self._device.type == "cuda" and self._module.get_allocator_backend() != "native":
+            # cudaMallocAsync keeps neither count, and reports 0 for both.
+            return {
+                k: v for k, v in statistics.items() if k not in ("num_ooms", "num_alloc_retries")
+            }
         return statistics
 
 

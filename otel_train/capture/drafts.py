@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
+from otel_train.capture.device import Event
 from otel_train.capture.flops.work import Count
 from otel_train.capture.late import Batch, Scalar
 
@@ -41,14 +42,23 @@ class Forward:
 Activity = str | Forward
 # In a mark: the activity goes on, but the rank is waiting for other ranks.
 WAITING = "waiting"
-Mark = tuple[float, Activity]
+# When it began on the host; and, on a device, an event that tells when it began there.
+Mark = tuple[float, Activity, Event | None]
+
+
+class DeviceTimes(NamedTuple):
+    times: list[float]  # of each mark, and of the end
+    lag_seconds: float  # by which the device ended it after the host
 
 
 class Item:
     """Something in the queue. It is ready once its device values have arrived."""
 
     ready = True
+    timed = True
     batches: tuple[Batch, ...] = ()
+    end_event: Event | None = None
+    times: DeviceTimes | None = None
 
 
 class Draft(Item):
@@ -58,7 +68,6 @@ class Draft(Item):
     number: int | None = None
     global_step = 0
     ended_at = 0.0
-    timed = True
     skipped: Scalar = None
     loss: Any = None
     grad_norms: tuple[Scalar, ...] = ()
@@ -68,6 +77,10 @@ class Draft(Item):
     def __init__(self, first: Mark) -> None:
         self.marks = [first]
         self.forwards: list[Forward] = []
+
+    @property
+    def lag_seconds(self) -> float:
+        return self.times.lag_seconds if self.times else 0.0
 
 
 class Scalars(Item):

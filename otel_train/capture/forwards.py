@@ -17,6 +17,7 @@ from otel_train.capture.batches import Inputs, tensors_in
 from otel_train.capture.drafts import Activity, Draft, Forward
 from otel_train.capture.entries import Entries, Entry, Listener, autocast_dtype
 from otel_train.capture.flops.ledger import Call, Ledger
+from otel_train.capture.flops.watch import COMPILED
 from otel_train.capture.patches import Args, Kwargs, Patches
 from otel_train.capture.recorder import Recorder
 
@@ -205,7 +206,8 @@ class Forwards:
             if call.grad and not forward.grad:
                 forward.grad, forward.tokens = True, None  # those were a teacher's tokens
             tokens.add_tokens(forward, shapes, batch_first=entry.batch_first)
-        if shapes and call.grad and len(inputs.tensors) > 1:
+        # Counting takes a few small kernels, which must not become part of the script's graph.
+        if shapes and call.grad and len(inputs.tensors) > 1 and self._recorder.captured is None:
             tokens.add_masks(forward, inputs, shapes, stage)
             tokens.add_documents(forward, inputs, self._ledger.windows(entry), stage)
         if forward.tokens is None and forward.samples is None:
@@ -263,12 +265,27 @@ class Forwards:
 
     def _differentiate(self, forward: Forward, _: Any = None) -> None:
         recorder = self._recorder
+        if recorder.captured is not None:
+            recorder.reached = True
+            if not forward.differentiated:
+                forward.differentiated = True
+                recorder.captured.append(partial(self._replay, forward))
+            return
         recorder.reached = recorder.worked = recorder.sighted = True
         if not forward.differentiated and not forward.superseded:
             forward.differentiated = True
             if forward.lead is None:
                 self._ledger.bypassed(forward, self.entries.all[0])
             recorder.draft.forwards.append(forward)
+
+    def _replay(self, forward: Forward) -> None:
+        forward.differentiated = False
+        self._differentiate(forward)
+
+    def lose_sight(self) -> None:
+        """A graph is replayed, whose products a forward that is being watched will not show."""
+        if self._call is not None and self._call.watch is not None:
+            self._call.watch.counter.failure = COMPILED
 
     def before_backward(self) -> None:
         self._round = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from functools import partial
 from typing import Any
 
 import torch
@@ -100,6 +101,9 @@ class Norms:
     def note(self, norm: Any, key: int | None = None) -> None:
         """`key` tells apart sets of parameters. None is the whole model."""
         recorder, norms = self._recorder, self._norms
+        if recorder.captured is not None:
+            recorder.captured.append(partial(self.note, norm, key))
+            return
         if norm is None or not (recorder.worked or not recorder.sighted):
             return
         if norms.get(key) is None and norms.get(None) is None and len(norms) < _MAX_NORMS:

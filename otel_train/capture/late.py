@@ -45,6 +45,7 @@ class LateReader:
         self._free_events: list[Event] = []
         self._copies: list[tuple[torch.Tensor, Late]] = []
         self._streams: list[Any] = []
+        self.training_stream = device.stream()
 
     def stage(self, tensor: torch.Tensor) -> Late | None:
         """The copy is in stream order, so the script may overwrite the tensor at once."""
@@ -70,6 +71,13 @@ class LateReader:
         event.record(stream)
         return event
 
+    def mark(self) -> Event | None:
+        """An event on the stream that training computes on."""
+        return None if self.device.capturing() else self.record(self.training_stream)
+
+    def recycle(self, events: list[Event]) -> None:
+        self._free_events += events
+
     def collect(self, batch: Batch) -> bool:
         """Fill in the batch's values, if they have arrived."""
         if self.device.capturing() or not all(event.query() for event in batch.events):
@@ -77,5 +85,5 @@ class LateReader:
         for slot, late in batch.copies:
             late.value = slot.item()
             self._free_slots.append(slot)
-        self._free_events += batch.events
+        self.recycle(batch.events)
         return True

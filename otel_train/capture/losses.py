@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from threading import get_ident
 from typing import Any
 
@@ -62,7 +63,9 @@ class Losses:
 
     def scaled_by(self, scale: Any) -> None:
         """Every backward of ours in this step is on a loss multiplied by `scale`."""
-        if self._scale is None and scale is not None:
+        if (captured := self._recorder.captured) is not None:
+            captured.append(partial(self.scaled_by, scale))
+        elif self._scale is None and scale is not None:
             self._scale = self._recorder.stage(scale)
 
     def declare(self, value: Any, weight: float) -> None:
@@ -117,7 +120,10 @@ class Losses:
 
     def _add(self, value: Any, weight: Any) -> None:
         terms, stage = self.loss.terms, self._recorder.stage
-        if len(terms) < _MAX_TERMS:
+        if (captured := self._recorder.captured) is not None:
+            # Each replay writes its loss to the same memory.
+            captured.append(partial(self._add, value.detach(), weight))
+        elif len(terms) < _MAX_TERMS:
             terms.append((stage(value), stage(weight)))
         else:
             terms[-1] = None, None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Mapping
+from threading import Lock
 from time import perf_counter
 from typing import Any
 
@@ -36,6 +37,7 @@ class Memory:
         self.device: Device | None = None
         self.records: deque[MemoryRecord] = deque(maxlen=4096)
         self._read_at = self._sampled_at = float("-inf")
+        self._in_order = Lock()
         self._read = patches.guard(self._read_statistics, "device")
         # What a reset wipes is read just before it, or a peak between two readings would be lost.
         for name in _PEAK_RESETS:
@@ -62,16 +64,19 @@ class Memory:
         self._read(True)
 
     def _read_statistics(self, off_peak: bool) -> None:
-        if self.device is None:
-            return
+        if self.device is not None:
+            with self._in_order:  # a reading that overtook a reset would be counted twice
+                self._append(self.device, off_peak)
+
+    def _append(self, device: Device, off_peak: bool) -> None:
         self._read_at = perf_counter()
-        statistics = self.device.allocator_statistics()
+        statistics = device.allocator_statistics()
         self.records.append(
             MemoryRecord(
                 read_at=self._read_at,
                 allocated_bytes=_bytes(statistics, "allocated_bytes", "current"),
                 reserved_bytes=_bytes(statistics, "reserved_bytes", "current"),
-                capacity_bytes=self.device.capacity_bytes,
+                capacity_bytes=device.capacity_bytes,
                 peak_allocated_bytes=_bytes(statistics, "allocated_bytes", "peak"),
                 peak_active_bytes=_bytes(statistics, "active_bytes", "peak"),
                 peak_reserved_bytes=_bytes(statistics, "reserved_bytes", "peak"),

@@ -33,7 +33,8 @@ class Reader:
         self._busy_seconds = 0.0
         # Of the step in progress, from the stretches that were cut off it.
         self._forwards: list[Forward] = []
-        self._step_seconds = 0.0
+        self._step_seconds = self._lag_seconds = 0.0
+        self._timed = True
 
     def records(self, *, patient: bool = False) -> Iterator[Record]:
         queue = self._recorder.queue
@@ -53,18 +54,20 @@ class Reader:
                 yield from self._fold(item)
 
     def _fold(self, draft: Draft) -> Iterator[Record]:
-        split = self._timeline.split(draft.marks, draft.ended_at, warm_up=self._warm_up)
+        split = self._timeline.split(draft.marks, _times(draft), warm_up=self._warm_up)
         self._phase_seconds.update(split.seconds)
         self._busy_seconds += split.busy_seconds
         self._read_until = draft.ended_at
+        self._lag_seconds = draft.lag_seconds
+        self._timed &= draft.timed
         self._step_seconds += split.step_seconds
         if len(self._forwards) < _MAX_CARRIED:
             self._forwards += draft.forwards
         if draft.number is None:
             return
         forwards, self._forwards = self._forwards, []
-        step_seconds = self._step_seconds if draft.timed and not self._warm_up else None
-        self._step_seconds, self._warm_up = 0.0, False
+        step_seconds = self._step_seconds if self._timed and not self._warm_up else None
+        self._step_seconds, self._warm_up, self._timed = 0.0, False, True
         yield self._accountant.record(draft, forwards, self._recorder.facts, step_seconds)
 
     def progress(self, now: float) -> Progress:
@@ -76,29 +79,36 @@ class Reader:
         timeline, warm_up = replace(self._timeline), self._warm_up
         seconds, open_seconds = Counter(self._phase_seconds), self._step_seconds
         pausing = not self._is_training()
-        busy_seconds = self._busy_seconds
+        busy_seconds, steps = self._busy_seconds, 1
         for draft in drafts:
             is_open = draft is current and draft.number is None
             marks = _as_seen_now(draft.marks) if is_open else draft.marks
-            end = now if is_open else draft.ended_at
-            split = timeline.split(marks, end, warm_up=warm_up, pausing=pausing and is_open)
+            times = [*(mark[0] for mark in marks), now if is_open else draft.ended_at]
+            split = timeline.split(marks, times, warm_up=warm_up, pausing=pausing and is_open)
             seconds.update(split.seconds)
             open_seconds += split.step_seconds
             busy_seconds += split.busy_seconds
             if draft.number is not None:
-                warm_up, open_seconds = False, 0.0
+                warm_up, steps = False, steps + 1
         phase = timeline.phase
         if phase in ("other", "data") and pausing and timeline.pause:
             phase = timeline.pause
         if warm_up and phase not in PAUSE_PHASES:
             phase = "startup"
+        # The device may be working through several steps that the host is done with.
+        open_seconds = max(open_seconds - self._lag_seconds, 0.0) / steps
         return Progress(phase, seconds, open_seconds, busy_seconds, recorder.last_checkpoint_at)
+
+
+def _times(draft: Draft) -> list[float]:
+    on_device = draft.times
+    return on_device.times if on_device else [*(mark[0] for mark in draft.marks), draft.ended_at]
 
 
 def _as_seen_now(marks: list[Mark]) -> list[Mark]:
     """A step's only forward, in eval mode with gradients on, may yet prove to be training."""
     marks = marks.copy()
-    forwards = [activity for _, activity in marks if isinstance(activity, Forward)]
+    forwards = [activity for _, activity, _ in marks if isinstance(activity, Forward)]
     if forwards and forwards[0].grad and forwards[0] is forwards[-1]:
-        return [(at, "forward" if isinstance(what, Forward) else what) for at, what in marks]
+        return [(at, "forward" if isinstance(a, Forward) else a, event) for at, a, event in marks]
     return marks

@@ -11,17 +11,16 @@ from typing import Any
 
 import torch
 
-from otel_train.capture import device as devices
 from otel_train.capture import private
-from otel_train.capture.drafts import WAITING, Activity, Draft, Item, Scalars
-from otel_train.capture.late import Batch, LateReader, Scalar
+from otel_train.capture.backlog import Backlog
+from otel_train.capture.drafts import WAITING, Activity, Draft, Item, Mark, Scalars
+from otel_train.capture.late import Scalar
 from otel_train.capture.traced import Mailbox
 from otel_train.faults import Faults
 from otel_train.records import Facts
 
 MAX_MARKS = 1024
 MAX_QUEUE = 1024
-MAX_WAITING = 512
 
 
 class Recorder:
@@ -31,7 +30,7 @@ class Recorder:
         self.faults = faults
         self.started_at = perf_counter()
         self.activity: Activity = "other"
-        self.draft = Draft((self.started_at, "other"))
+        self.draft = Draft((self.started_at, "other", None))
         self.queue: deque[Item] = deque()
         self.steps = 0
         self.last_checkpoint_at: float | None = None
@@ -47,9 +46,9 @@ class Recorder:
         self.on_step_end: list[Callable[[Draft], object]] = []
         # Called when the queue is full, to have the training thread empty it and lose nothing.
         self.on_full: Callable[[], object] = lambda: None
-        self._readers: dict[torch.device, LateReader | None] = {}
-        self._waiting: deque[Item] = deque()
-        self._abandoned: deque[Batch] = deque()
+        self.backlog = Backlog(faults)
+        # During a graph capture: what is to happen at each replay, and not now.
+        self.captured: list[Callable[[], object]] | None = None
 
     def learn(self, **facts: Any) -> None:
         with self._learning:  # a few times a run, from either thread
@@ -58,6 +57,14 @@ class Recorder:
     def on_training_thread(self) -> bool:
         return get_ident() == self.thread
 
+    def _mark(self, activity: Activity) -> Mark:
+        timer = self.backlog.timer
+        return (
+            perf_counter(),
+            activity,
+            None if timer is None or self.captured is not None else timer.mark(),
+        )
+
     def switch(self, activity: Activity) -> Activity:
         """Start an activity, and give the one that it interrupts."""
         previous = self.activity
@@ -65,23 +72,23 @@ class Recorder:
             return previous
         self.activity = activity
         marks = self.draft.marks
-        marks.append((perf_counter(), activity))
+        marks.append(self._mark(activity))
         # Not within a gap, if it can be helped: the gap's phase depends on what ends it.
         if len(marks) > MAX_MARKS and (previous.__class__ is not str or len(marks) > 2 * MAX_MARKS):
             self._cut()
-        if self._waiting:
-            self.poll()
+        if self.backlog.waiting:
+            self.backlog.poll()
         return previous
 
     def begin_wait(self) -> None:
         self._waits += 1
         if self._waits == 1:
-            self.draft.marks.append((perf_counter(), WAITING))
+            self.draft.marks.append(self._mark(WAITING))
 
     def end_wait(self) -> None:
         self._waits = max(self._waits - 1, 0)
         if not self._waits:
-            self.draft.marks.append((perf_counter(), self.activity))
+            self.draft.marks.append(self._mark(self.activity))
             if len(self.draft.marks) > 2 * MAX_MARKS:
                 self._cut()
 
@@ -104,7 +111,8 @@ class Recorder:
         trained = any(entry.kind == "enter" for entry in entries)
         # Compiled code has no clock. The time since the last mark is as near as we can get.
         if self.activity == "other" and (evaluated or trained):
-            self.draft.marks[-1] = self.draft.marks[-1][0], "eval" if evaluated else "forward"
+            at, _, event = self.draft.marks[-1]
+            self.draft.marks[-1] = at, "eval" if evaluated else "forward", event
             self.switch("other")
         for entry in entries:
             if evaluated and entry.kind == "enter":
@@ -133,8 +141,8 @@ class Recorder:
 
     def _hand_over(self) -> None:
         draft = self.draft
-        draft.ended_at = now = perf_counter()
-        self.draft = Draft((now, self.activity))
+        draft.ended_at, _, draft.end_event = mark = self._mark(self.activity)
+        self.draft = Draft(mark)
         self.submit(draft)
 
     def submit_scalars(self, kind: str, values: dict[str, Scalar], step: int | None = None) -> None:
@@ -142,49 +150,10 @@ class Recorder:
         self.submit(Scalars(kind, step, values))
 
     def submit(self, item: Item) -> None:
-        self.await_values(item)
+        self.backlog.hold(item)
         self.queue.append(item)
         if len(self.queue) > MAX_QUEUE:
             self.on_full()
-
-    def await_values(self, item: Item) -> None:
-        """Hold the item back until every device value staged so far has arrived."""
-        batches = [b for reader in self._readers.values() if reader and (b := reader.fence())]
-        if batches or self._waiting:
-            item.batches += tuple(batches)
-            if item.ready:
-                item.ready = False
-                self._waiting.append(item)
-            self.poll()
-
-    def poll(self) -> bool:
-        """Collect the device values that have arrived. True if none is outstanding."""
-        while self._abandoned and self._abandoned[0].reader.collect(self._abandoned[0]):
-            self._abandoned.popleft()
-        while self._waiting:
-            item = self._waiting[0]
-            item.batches = tuple(b for b in item.batches if not b.reader.collect(b))
-            if item.batches:
-                if len(self._waiting) <= MAX_WAITING:
-                    return False
-                self._abandoned += item.batches
-                message = "the device is too far behind the host; some step values are dropped."
-                self.faults.report("device", "backlog", message)
-            item.ready = True
-            self._waiting.popleft()
-        return True
-
-    def give_up_waiting(self) -> None:
-        while self._waiting:
-            self._waiting.popleft().ready = True
-
-    def reader(self, device: torch.device) -> LateReader | None:
-        if device not in self._readers:
-            opened = devices.open_device(device)
-            if opened is not None and opened.capturing():
-                return None
-            self._readers[device] = None if opened is None else LateReader(opened)
-        return self._readers[device]
 
     def stage(self, value: Any) -> Scalar:
         """A number, or a one-element tensor's value, without waiting for any device."""
@@ -196,8 +165,10 @@ class Recorder:
             value = private.local_part(value)
             if private.unfinished_collective(value):
                 return None
+        if self.captured is not None:
+            return None
         device = value.device
-        if (reader := self.reader(device)) is not None:
+        if (reader := self.backlog.reader(device)) is not None:
             return reader.stage(value.detach())
         if device.type == "cpu":
             return float(value.item())

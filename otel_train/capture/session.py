@@ -21,6 +21,7 @@ from otel_train.capture.flops.ledger import Call, Ledger
 from otel_train.capture.forwards import Forwards
 from otel_train.capture.garbage import GarbageClock
 from otel_train.capture.gradients import Norms, watch_scalers
+from otel_train.capture.graphs import Graphs
 from otel_train.capture.layout import meshes
 from otel_train.capture.layout.discovery import Discovery
 from otel_train.capture.layout.given import read_parallel
@@ -104,6 +105,7 @@ class Session:
         self._trainers = Trainers(recorder, patches, settings)
         parts = Parts(recorder, patches, ownership, forwards, losses, self.steps, norms)
         self._waits = Waits(parts, self._discovery)
+        Graphs(parts)
         self._garbage = GarbageClock(patches)
         Pipelines(parts, self.pauses, self._discovery, settings.loss_reduction)
         for trainer in (deepspeed, megatron, nanotron, torchtitan):
@@ -192,7 +194,9 @@ class Session:
                 self._settle_early()
             # With parameters offloaded to the host, only the inputs show the device.
             self._use_device([t.device for t in call.inputs.tensors if isinstance(t, torch.Tensor)])
-        device = self._device
+        device, timer = self._device, self.recorder.backlog.timer
+        if timer is not None and self.recorder.captured is None:
+            timer.training_stream = timer.device.stream()
         autocast = None if device is None or call.traced else autocast_dtype(device.type)
         call.forward.dtype = autocast or call.forward.dtype or self._dtype
 
@@ -207,11 +211,15 @@ class Session:
         )
         if device is None or device == self._device:
             return
+        if self.recorder.captured is not None:
+            return
         self._device = device
-        reader = self.recorder.reader(device)
+        reader = self.recorder.backlog.timer = self.recorder.backlog.reader(device)
         self.memory.device = opened = reader.device if reader else None
         name, uuid = (opened.name, opened.uuid) if opened else (device.type, None)
         self.recorder.learn(device=name, gpu_uuid=uuid)
+        if opened is not None:
+            self._waits.follow_streams()
 
     def _after_first_backward(self) -> None:
         hooks = self._losses.on_backward_end
@@ -250,7 +258,7 @@ class Session:
         if recorder.on_training_thread():
             recorder.read_mail()
             deadline = perf_counter() + _LAST_VALUES_SECONDS
-            while not recorder.poll() and final and perf_counter() < deadline:
+            while not recorder.backlog.poll() and final and perf_counter() < deadline:
                 sleep(0.002)
         if final:
-            recorder.give_up_waiting()
+            recorder.backlog.give_up()

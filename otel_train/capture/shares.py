@@ -43,7 +43,7 @@ class Accountant:
         return StepRecord(
             number=draft.number or 0,
             global_step=draft.global_step,
-            ended_at=draft.ended_at,
+            ended_at=draft.ended_at + draft.lag_seconds,
             step_seconds=step_seconds,
             skipped=bool(value_of(draft.skipped)),
             loss=given["loss"] if "loss" in given else _loss(draft, facts),

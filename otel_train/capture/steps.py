@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from functools import partial
 from typing import Any
 
 import torch
@@ -89,7 +90,10 @@ class Steps:
         self._updated(optimizer)
 
     def _after(self, optimizer: Optimizer) -> None:
-        if not self._losses.in_backward:
+        if (captured := self._recorder.captured) is not None:
+            self._leave()
+            captured.append(partial(self._on_replay, weakref.ref(optimizer)))
+        elif not self._losses.in_backward:
             self._recorder.read_mail()
             self._updated(optimizer)
         elif self._ownership.role(optimizer) is not Role.FOREIGN:
@@ -97,12 +101,20 @@ class Steps:
                 self._note_rates(optimizer)
             self._stepped_in_backward = True
 
+    def _on_replay(self, reference: weakref.ref[Optimizer]) -> None:
+        if (optimizer := reference()) is not None:
+            self._on_compiled_step(optimizer)
+
+    def _leave(self) -> None:
+        self._inside, self._losses.repeating = None, False
+        if self._resume is not None:
+            self._recorder.switch(self._resume)
+            self._resume = None
+
     def _updated(self, optimizer: Optimizer, skipped: bool = False) -> None:
         recorder, key = self._recorder, id(optimizer)
-        begun, self._inside, self._losses.repeating = self._inside == key, None, False
-        if self._resume is not None:
-            recorder.switch(self._resume)
-            self._resume = None
+        begun = self._inside == key
+        self._leave()
         if self._ownership.role(optimizer) is Role.FOREIGN:
             if not recorder.sighted:
                 self._losses.discard()
@@ -189,7 +201,7 @@ class Steps:
             # An optimizer has just ended this very step. What was recorded since belongs to it.
             last.overrides = {**(last.overrides or {}), **(recorder.draft.overrides or {})}
             recorder.draft.overrides = None
-            recorder.await_values(last)
+            recorder.backlog.hold(last)
         else:
             recorder.end_step()
 

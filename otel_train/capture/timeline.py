@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from otel_train.capture.drafts import WAITING, Activity, Forward, Mark
 from otel_train.records import PAUSE_PHASES
@@ -27,9 +28,12 @@ class Timeline:
     phase: str = "other"
 
     def split(
-        self, marks: Sequence[Mark], end: float, *, warm_up: bool, pausing: bool = False
+        self, marks: Sequence[Mark], times: Sequence[float], *, warm_up: bool, pausing: bool = False
     ) -> Split:
-        """`pausing` takes a last gap after an eval forward to be eval too: it has yet to end."""
+        """`times` are the marks' and the end's.
+
+        `pausing` takes a last gap after an eval forward to be eval too: it has yet to end.
+        """
         split = Split()
         gap: list[tuple[str, float, bool]] = []
 
@@ -46,9 +50,8 @@ class Timeline:
             gap.clear()
 
         activity: Activity = self.phase
-        ends = [mark[0] for mark in marks[1:]] + [end]
-        for mark, stop in zip(marks, ends, strict=True):
-            length, waiting = max(stop - mark[0], 0.0), mark[1] is WAITING
+        for mark, (start, stop) in zip(marks, pairwise(times), strict=True):
+            length, waiting = max(stop - start, 0.0), mark[1] is WAITING
             activity = activity if waiting else mark[1]
             phase = self.phase = activity.phase if isinstance(activity, Forward) else activity
             if phase in _GAPS:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
@@ -16,11 +17,15 @@ from otel_train.capture.layout.evidence import Evidence
 from otel_train.capture.parts import Parts
 from otel_train.capture.patches import Args, Kwargs, argument
 
+_COLLECTIVE = re.compile(r"_?(all_?reduce|all_?gather|reduce|broadcast|all_?to_?all|barrier)\w*")
+
 
 class Waits:
     def __init__(self, parts: Parts, discovery: Discovery) -> None:
         self._recorder = parts.recorder
+        self._patches = parts.patches
         self._ownership = parts.ownership
+        self._follows_streams = False
         self._discovery = discovery
         self._uses_ddp = self._after_last_gradient = False
         self._ddp_groups: list[meshes.Group] = []
@@ -44,6 +49,25 @@ class Waits:
         self._queue = patches.guard(lambda _: private.after_last_gradient(on_last))
         parts.losses.on_backward_begin = self._before_backward
         parts.losses.on_backward_return = self._after_backward
+
+    def follow_streams(self) -> None:
+        """On a device a collective does not block the host. It holds up the compute stream.
+
+        It is either queued on that stream, or run on another that this one then waits for.
+        """
+        if self._follows_streams or meshes.world() is None:
+            return
+        self._follows_streams = True
+        for name in filter(_COLLECTIVE.fullmatch, dir(dist.ProcessGroup)):
+            self._patches.wrap(dist.ProcessGroup, name, before=self._begin, after=self._end)
+        for streams in (torch.cuda.Stream, torch.xpu.Stream):
+            self._patches.wrap(streams, "wait_event", before=self._begin_stream, after=self._end)
+
+    def _begin_stream(self, args: Args, kwargs: Kwargs) -> bool:
+        timer = self._recorder.backlog.timer
+        is_compute = timer is not None and args[0] == timer.training_stream
+        # Between steps the stream waits for the next batch, and not for another rank.
+        return is_compute and self._recorder.activity not in ("data", "other") and self._begin()
 
     def _begin(self, *_: Any) -> bool:
         # Not on a thread that saves or loads in the background, nor while a graph is traced.

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from otel_train.version import __version__
 
-_COMMANDS = ("demo", "run", "top")
+_COMMANDS = ("demo", "run", "top", "serve", "doctor")
 
 
 class CommandError(Exception):

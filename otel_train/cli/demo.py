@@ -20,7 +20,8 @@ from statistics import fmean
 
 from otel_train.cli import CommandError, formats, positive, ranks
 from otel_train.cli.diagnosis import diagnose
-from otel_train.export import directory, seat
+from otel_train.export import seat
+from otel_train.export.node import directory_for
 from otel_train.records import Snapshot
 from otel_train.settings import read_export_settings
 
@@ -64,7 +65,7 @@ def main(arguments: argparse.Namespace) -> int:
         if arguments.fault:
             _say(f"Rank {size - 1} is going to {_FAULTS[arguments.fault]}.")
         with _job(arguments, size, peak) as processes:
-            url = _follow(processes, directory.group_directory(settings), settings.host, run_id)
+            url = _follow(processes, directory_for(settings), settings.host, run_id)
             failed = [rank for rank, process in enumerate(processes) if process.returncode]
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -15,7 +15,8 @@ from rich.text import Text
 
 from otel_train.cli import CommandError, formats, ranks
 from otel_train.cli.diagnosis import Verdict, diagnose, rank_of
-from otel_train.export import directory, seat
+from otel_train.export import seat
+from otel_train.export.node import directory_for
 from otel_train.records import AXES, Snapshot
 from otel_train.settings import DEFAULT_PORT, read_export_settings
 
@@ -60,7 +61,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _own_endpoint() -> str:
     settings = read_export_settings()
-    port = seat.published_port(directory.group_directory(settings)) or settings.port
+    port = seat.published_port(directory_for(settings)) or settings.port
     return seat.url("localhost" if settings.host in ("0.0.0.0", "::") else settings.host, port)
 
 

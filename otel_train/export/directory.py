@@ -58,6 +58,17 @@ def group_directory(settings: ExportSettings) -> Path:
     return base / f"otel-train-{os.geteuid()}" / hashlib.sha256(key.encode()).hexdigest()[:16]
 
 
+def sidecar_directory(settings: ExportSettings) -> Path:
+    """Where `otel-train serve` waits for ranks, whatever address they would have bound."""
+    return group_directory(ExportSettings(settings.exporters, host="sidecar"))
+
+
+def has_sidecar(directory: Path) -> bool:
+    """Whether the last endpoint to serve here was `otel-train serve`."""
+    address = read_json(directory / ENDPOINT_ADDRESS)
+    return isinstance(address, dict) and bool(address.get("sidecar"))
+
+
 def prepare(directory: Path) -> None:
     """Make the directory, and refuse one that another user could write to."""
     directory.parent.parent.mkdir(parents=True, exist_ok=True)

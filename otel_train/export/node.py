@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -47,13 +48,21 @@ def otlp_is_installed(faults: Faults) -> bool:
     return False
 
 
+def directory_for(settings: ExportSettings) -> Path:
+    sidecar = files.sidecar_directory(settings)
+    with contextlib.suppress(OSError):
+        if files.has_sidecar(sidecar) and seat.is_taken(sidecar):
+            return sidecar
+    return files.group_directory(settings)
+
+
 class NodeExport:
     def __init__(self, settings: ExportSettings, faults: Faults) -> None:
         self._settings = settings
         self._faults = faults
         self._scrape = "prometheus" in settings.exporters
         self._push = "otlp" in settings.exporters and otlp_is_installed(faults)
-        self._directory = files.group_directory(settings)
+        self._directory = directory_for(settings)
         self._port: int | None = None
         self._starter: subprocess.Popen[bytes] | None = None
         self._awaiting_helper = False
@@ -166,22 +175,27 @@ class NodeExport:
 
     def close(self, linger_seconds: float) -> None:
         """Let go of the rank's lock, and wait for delivery where the endpoint would not last."""
-        ended_at = time.monotonic()
         self.file.release()
         if self._starter is not None:
             _wait(lambda: self._starter is None or self._starter.poll() is not None, 0.2)
         dies_with_job = launch.in_kubernetes() or launch.scheduler_job() is not None
-        if self._own_seat is None and (not dies_with_job or self._address().get("sidecar")):
-            return
-        if self._push and linger_seconds:
-            _wait(lambda: self._read_at(files.PUSHED) >= ended_at, _FLUSH_SECONDS)
-        if self._scrape and ended_at - self._read_at(files.SCRAPED) < _SCRAPER_GONE_SECONDS:
-            _wait(lambda: self._read_at(files.SCRAPED) >= ended_at, linger_seconds)
+        if self._own_seat is not None or (dies_with_job and not files.has_sidecar(self._directory)):
+            wait_for_delivery(self._directory, linger_seconds, scrape=self._scrape, push=self._push)
 
-    def _read_at(self, name: str) -> float:
-        value = files.read_json(self._directory / name)
+
+def wait_for_delivery(directory: Path, seconds: float, *, scrape: bool, push: bool) -> None:
+    """Wait until the files as they are now have been pushed, and scraped if anything scrapes."""
+    now = time.monotonic()
+
+    def read_at(name: str) -> float:
+        value = files.read_json(directory / name)
         value = value.get("read_at") if isinstance(value, dict) else value
         return value if isinstance(value, float) else -_SCRAPER_GONE_SECONDS
+
+    if push and seconds > 0:
+        _wait(lambda: read_at(files.PUSHED) >= now, _FLUSH_SECONDS)
+    if scrape and now - read_at(files.SCRAPED) < _SCRAPER_GONE_SECONDS:
+        _wait(lambda: read_at(files.SCRAPED) >= now, seconds)
 
 
 def _wait(done: Callable[[], bool], seconds: float) -> None:

@@ -73,9 +73,9 @@ class Seat:
         candidate = port
         while self.listener is None:
             try:
-                self.listener = _bind(host, candidate)
+                self.listener = bind(host, candidate)
             except OSError as error:
-                if error.errno != errno.EADDRINUSE:
+                if not is_in_use(error):
                     raise
                 if patient and time.monotonic() < deadline:
                     time.sleep(0.02)
@@ -93,7 +93,7 @@ class Seat:
         for neighbour in self.directory.parent.iterdir():
             if published_port(neighbour) == port and not live_ranks(neighbour):
                 (neighbour / ENDPOINT_YIELD).touch()
-                asked = asked or _is_taken(neighbour)
+                asked = asked or is_taken(neighbour)
         return asked
 
     def is_held(self) -> bool:
@@ -112,13 +112,17 @@ class Seat:
             os.close(descriptor)
 
 
-def _is_taken(directory: Path) -> bool:
+def is_in_use(error: OSError) -> bool:
+    return error.errno == errno.EADDRINUSE
+
+
+def is_taken(directory: Path) -> bool:
     if (seat := Seat.take(directory)) is not None:
         seat.release()
     return seat is None
 
 
-def _bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int) -> socket.socket:
     addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     # "localhost" may list ::1 first, where a scraper of 127.0.0.1 would not find us.
     family, _, _, _, address = min(addresses, key=lambda entry: entry[0] != socket.AF_INET)

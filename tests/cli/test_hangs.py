@@ -2,7 +2,6 @@
 
 import re
 import socket
-import time
 
 from otel_train.cli import main
 from tests.support.processes import ROOT, eventually, fresh_node
@@ -34,8 +33,6 @@ def test_top_names_the_rank_that_hangs(capsys):
                 return re.search(rf"(?m)^{case} .*\n(Rank .*)", capsys.readouterr().out)
 
             sentence = eventually(accusation, 30)[1]
-            with capsys.disabled():
-                print(case, round(time.time() - flag.stat().st_mtime, 1), sentence)
             where = WHERE[case.rpartition("-")[2]]
             expected = (
                 rf"Rank 2 on {socket.gethostname()} is stuck {where}, with no step for [\d.]+ s\."

@@ -122,7 +122,7 @@ def nanotron(name):
     """Its pipeline engine, gradient accumulator and clipping, around a model of ours."""
     # Its release cannot be imported as it is: its modules import each other in a circle.
     for module in ("nanotron.config", "nanotron.config.config", "nanotron.models"):
-        sys.modules[module] = mock.Mock(LoggingArgs=object)
+        sys.modules[module] = mock.Mock(LoggingArgs=object, NanotronModel=torch.nn.Module)
     from nanotron.optim import clip_grads
     from nanotron.optim.gradient_accumulator import FP32GradientAccumulator
     from nanotron.parallel.parameters import NanotronParameter

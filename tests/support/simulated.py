@@ -4,8 +4,12 @@ Work is queued on a stream and happens only when the test lets the device catch 
 can run any number of steps ahead. Reading a result that has not arrived fails the test.
 """
 
+import contextlib
 import math
+import sys
+import time
 from collections import deque
+from unittest import mock
 
 import torch
 
@@ -27,6 +31,9 @@ class Event:
 
     def _fire(self):
         self.time, self.pending = self._device.clock, False
+
+    def synchronize(self):
+        self._device.violations.append("an event was waited for")
 
     def query(self):
         self._device.forbid_in_capture("an event was queried")
@@ -51,8 +58,23 @@ class SimulatedDevice:
         self.events_made = self.statistics_calls = 0
         self.allocated = self.peak = self.ooms = self.retries = 0
         self._queue = deque()
+        self._pinned = None
+        self._made_at = time.perf_counter()
 
     def install(self, monkeypatch):
+        device = self
+
+        class Graph:
+            def capture_begin(self):
+                device.in_capture = True
+
+            def capture_end(self):
+                device.in_capture = False
+
+            def replay(self):
+                device.launch(1.0)
+
+        monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
         monkeypatch.setattr(devices, "open_device", lambda _: self)
         # CPU builds lack the bindings that torch.cuda's reset functions end in.
         for name, reset in (
@@ -67,11 +89,44 @@ class SimulatedDevice:
     def enqueue(self, work):
         self._queue.append(work)
         if not self.lagging:
+            self.clock = max(self.clock, time.perf_counter() - self._made_at)
             self.catch_up()
+
+    def launch(self, seconds):
+        """Queue a kernel. It takes the device's time and none of the host's."""
+
+        def run():
+            self.clock += seconds
+
+        self.enqueue(run)
 
     def catch_up(self):
         while self._queue:
             self._queue.popleft()()
+
+    @contextlib.contextmanager
+    def forbidding_blocking_reads(self):
+        """Reading a tensor on the host would wait for the device, unless it is pinned memory."""
+
+        def checked(name):
+            read = getattr(torch.Tensor, name)
+
+            def check(tensor, *args, **kwargs):
+                frame = sys._getframe(1)
+                caller = frame.f_globals["__name__"]
+                # The FLOP counter's mode only passes on the script's own reads.
+                is_ours = (
+                    caller.startswith("otel_train") and frame.f_code.co_name != "__torch_function__"
+                )
+                if is_ours and tensor._base is not self._pinned:
+                    self.violations.append(f"{caller} called {name}")
+                return read(tensor, *args, **kwargs)
+
+            return check
+
+        names = ("item", "tolist", "numpy", "cpu", "__float__", "__int__", "__bool__")
+        with mock.patch.multiple(torch.Tensor, **{name: checked(name) for name in names}):
+            yield
 
     def allocate(self, size):
         self.allocated += size
@@ -101,7 +156,8 @@ class SimulatedDevice:
 
     def pinned(self, count):
         self.forbid_in_capture("memory was pinned")
-        return torch.zeros(count, dtype=torch.float64)
+        self._pinned = torch.zeros(count, dtype=torch.float64)
+        return self._pinned
 
     def copy(self, slot, value):
         self.forbid_in_capture("a copy was made")

@@ -1,0 +1,200 @@
+"""Check versions, GPU, NVML, port and exporters, and say how to mend each."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import logging
+import logging.handlers
+import os
+import re
+import socket
+import urllib.parse
+from collections.abc import Iterator
+from importlib import metadata
+from typing import NamedTuple
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from otel_train import launch, messages
+from otel_train.cli import formats
+from otel_train.export import directory, seat
+from otel_train.faults import Faults
+from otel_train.hardware import nvml
+from otel_train.hardware.peaks import peak_flops
+from otel_train.settings import ExportSettings, otlp_module, read_settings
+
+_NVML_SECONDS = 5.0
+_STYLES = {"ok": "green", "note": "yellow", "FAIL": "bold red"}
+
+
+class Finding(NamedTuple):
+    status: str
+    subject: str
+    text: str
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Run it where the job runs, with the job's variables. Exits with 1 on a FAIL."
+
+
+def main(arguments: argparse.Namespace) -> int:
+    settings, findings = _settings()
+    findings = [*_versions(), *_devices(), *findings, _directory(settings), *_exporters(settings)]
+    table = Table.grid(padding=(0, 2))
+    for status, subject, text in findings:
+        table.add_row(Text(status, _STYLES[status]), Text(subject), Text(formats.printable(text)))
+    console = Console(highlight=False)
+    console.width = console.width if console.is_terminal else 240
+    console.print(table)
+    return int(any(finding.status == "FAIL" for finding in findings))
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
+
+
+def _versions() -> Iterator[Finding]:
+    found = []
+    for requirement in metadata.requires("otel-train") or ():
+        if ";" in requirement or not (match := re.match(r"([\w-]+).*>=([\w.]+)", requirement)):
+            continue
+        name, floor = match.groups()
+        try:
+            version = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            version = None
+        if version is None or _numbers(version) < _numbers(floor):
+            mend = f"Run: pip install '{requirement}'"
+            yield Finding("FAIL", "versions", f"{name} is {version or 'missing'}. {mend}")
+        else:
+            found.append(f"{name} {version}")
+    yield Finding("ok", "versions", ", ".join(found))
+
+
+def _devices() -> Iterator[Finding]:
+    try:
+        import torch
+
+        from otel_train.capture import device, private
+
+        kinds = (kind for kind in ("cuda", "xpu") if getattr(torch, kind).is_available())
+        places = [
+            torch.device(k, i) for k in kinds for i in range(getattr(torch, k).device_count())
+        ]
+        cards = list(filter(None, map(device.open_device, places)))
+    except Exception as error:
+        yield Finding(
+            "FAIL", "torch", f"{messages.describe(error)}. Reinstall torch or the driver."
+        )
+        return
+    if private.missing:
+        text = f"It lacks {', '.join(private.missing)}. Upgrade otel-train, or use torch 2.13."
+        yield Finding("note", "torch", text)
+    if not cards:
+        built = torch.version.cuda or torch.version.hip
+        cause = (
+            "Check the driver and CUDA_VISIBLE_DEVICES" if built else "This torch is a CPU build"
+        )
+        yield Finding("note", "GPU", f"None found. {cause}. For MFU on a CPU, pass peak_flops=.")
+    for index, card in enumerate(cards):
+        if (peak := peak_flops(card.name, "float16")) is None:
+            text = f"{card.name} has no known peak. For MFU, pass peak_flops=."
+            yield Finding("note", f"GPU {index}", text)
+        else:
+            yield Finding(
+                "ok", f"GPU {index}", f"{card.name}, {formats.scaled(peak)}FLOP/s in fp16"
+            )
+        yield _nvml(f"NVML {index}", card.name, card.uuid)
+
+
+def _nvml(subject: str, name: str, uuid: str | None) -> Finding:
+    if (obstacle := nvml.obstacle(name, uuid)) is not None or uuid is None:
+        return Finding("note", subject, f"No power or health readings: {obstacle}.")
+    faults = Faults()
+    watch = nvml.GpuWatch(uuid, faults)
+    answered = watch.has_tried.wait(_NVML_SECONDS)
+    watch.stop()
+    if not answered:
+        return Finding("FAIL", subject, "The driver does not answer. See whether nvidia-smi hangs.")
+    if not (values := watch.values()):
+        cause = faults.unknowns.get("nvml", "NVML gives no reading.").partition(" Run ")[0]
+        mend = "In a container, add `utility` to NVIDIA_DRIVER_CAPABILITIES."
+        return Finding("FAIL", subject, f"{cause} {mend}")
+    return Finding("ok", subject, f"{uuid} gives {len(values)} of 8 readings")
+
+
+def _settings() -> tuple[ExportSettings, list[Finding]]:
+    logger, handler = logging.getLogger("otel_train"), logging.handlers.BufferingHandler(1000)
+    logger.addHandler(handler)
+    try:
+        settings = read_settings()
+        otlp_module()
+    finally:
+        logger.removeHandler(handler)
+    texts = [record.getMessage().removeprefix("otel-train: ") for record in handler.buffer]
+    findings = [Finding("FAIL", "variables", f"{text}. Correct or unset it.") for text in texts]
+    if settings.disabled:
+        findings.append(Finding("note", "variables", "OTEL_SDK_DISABLED turns everything off."))
+    return settings.export, findings or [Finding("ok", "variables", "well-formed")]
+
+
+def _directory(settings: ExportSettings) -> Finding:
+    path = directory.group_directory(settings)
+    try:
+        directory.prepare(path)
+        directory.write_json(path / "doctor", None)
+        (path / "doctor").unlink()
+    except OSError as error:
+        mend = "Point OTEL_TRAIN_RUNTIME_DIR at a writable local directory."
+        return Finding("FAIL", "directory", f"{messages.describe(error)}. {mend}")
+    return Finding("ok", "directory", str(path.parent))
+
+
+def _exporters(settings: ExportSettings) -> Iterator[Finding]:
+    if not settings.exporters:
+        yield Finding("note", "exporters", "None. Unset OTEL_METRICS_EXPORTER to have an endpoint.")
+    if "prometheus" in settings.exporters:
+        yield _port(settings.host, settings.port)
+    if "otlp" in settings.exporters:
+        yield _otlp()
+
+
+def _port(host: str, port: int) -> Finding:
+    url = seat.url(host, port)
+    try:
+        seat.bind(host, port).close()
+        state = "is free"
+    except OSError as error:
+        if not seat.is_in_use(error):
+            mend = "Set OTEL_EXPORTER_PROMETHEUS_HOST and _PORT to an address of this machine."
+            return Finding("FAIL", "port", f"Cannot bind {host}:{port} ({error}). {mend}")
+        runtime = directory.group_directory(ExportSettings()).parent
+        if not any(seat.published_port(path) == port for path in runtime.glob("*")):
+            text = f"Port {port} is taken, so a run would use the next free one."
+            return Finding("note", "port", f"{text} Set OTEL_EXPORTER_PROMETHEUS_PORT to choose.")
+        state = "is an otel-train endpoint of yours"
+    if launch.in_kubernetes() and launch.is_loopback(host):
+        mend = "Set OTEL_EXPORTER_PROMETHEUS_HOST=0.0.0.0."
+        return Finding("FAIL", "port", f"A pod's loopback cannot be scraped. {mend}")
+    return Finding("ok", "port", f"{url} {state}")
+
+
+def _otlp() -> Finding:
+    try:
+        importlib.import_module(otlp_module())
+    except ImportError:
+        return Finding("FAIL", "OTLP", "It is not installed. Run: pip install 'otel-train[otlp]'")
+    names = ("OTEL_EXPORTER_OTLP_METRICS_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
+    default = f"http://localhost:{4317 if '.grpc.' in otlp_module() else 4318}"
+    target = next(filter(None, map(os.environ.get, names)), default)
+    try:
+        url = urllib.parse.urlsplit(target if "://" in target else f"//{target}")
+        address = url.hostname, url.port or (443 if url.scheme == "https" else 80)
+        socket.create_connection(address, timeout=3).close()
+    except (OSError, ValueError) as error:
+        mend = f"Start the collector, or correct {names[1]}."
+        return Finding("FAIL", "OTLP", f"No connection ({messages.describe(error)}). {mend}")
+    return Finding("ok", "OTLP", f"{address[0]}:{address[1]} accepts connections")

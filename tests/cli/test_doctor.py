@@ -1,0 +1,46 @@
+import socket
+from importlib import metadata
+
+import pytest
+
+from otel_train.cli import main
+from tests.support.processes import free_port
+
+
+def doctor(capsys):
+    code = main(["doctor"])
+    return code, [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+
+
+def test_a_sound_machine_passes(node, capsys):
+    code, lines = doctor(capsys)
+    assert code == 0
+    assert f"ok port http://localhost:{node.port}/metrics is free" in lines
+
+
+@pytest.mark.parametrize(
+    ("variables", "mend"),
+    [
+        ({"OTEL_TRAIN_PEAK_FLOPS": "fast"}, "OTEL_TRAIN_PEAK_FLOPS"),
+        ({"OTEL_TRAIN_RUNTIME_DIR": "/dev/null/x"}, "Point OTEL_TRAIN_RUNTIME_DIR"),
+        ({"KUBERNETES_SERVICE_HOST": "127.0.0.1"}, "OTEL_EXPORTER_PROMETHEUS_HOST=0.0.0.0"),
+        ({"OTEL_METRICS_EXPORTER": "otlp"}, "Start the collector"),
+    ],
+)
+def test_each_fault_fails_with_its_mend(node, monkeypatch, capsys, variables, mend):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{free_port()}")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    code, lines = doctor(capsys)
+    assert (code, [mend in line for line in lines if line.startswith("FAIL")]) == (1, [True])
+
+
+def test_a_taken_port_is_a_note_and_an_old_package_a_failure(node, monkeypatch, capsys):
+    real = metadata.version
+    monkeypatch.setattr(
+        metadata, "version", lambda name: "2.3.1" if name == "torch" else real(name)
+    )
+    with socket.create_server(("127.0.0.1", node.port)):
+        _, lines = doctor(capsys)
+    assert "FAIL versions torch is 2.3.1. Run: pip install 'torch>=2.4'" in lines
+    assert any(line.startswith(f"note port Port {node.port} is taken") for line in lines)

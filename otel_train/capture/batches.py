@@ -136,9 +136,10 @@ class Inputs:
         self.structure = tuple(structure)
         self.sizes = (*sizes, *numbers)
 
-    def rows(self) -> int | None:
-        """The batch size, taken from the first tensor that has a dimension."""
-        return next((shape[0] for t in self.tensors if (shape := shape_of(t))), None)
+    def leading_sizes(self) -> tuple[int, ...]:
+        """Of the first tensor that has any: its rows and, in a sequence, its length."""
+        shape = next((shape for t in self.tensors if (shape := shape_of(t))), ())
+        return tuple(shape[: 2 if len(shape) == 3 else 1])
 
 
 def shape_of(tensor: Shaped) -> tuple[int, ...]:

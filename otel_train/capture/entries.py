@@ -38,8 +38,9 @@ class Entry:
             getattr(vars(module).get("config"), "is_encoder_decoder", False)
             or getattr(getattr(structure.adapted(module), "config", 0), "is_encoder_decoder", False)
         )
-        attention = (m for m in model.modules() if isinstance(m, nn.MultiheadAttention))
-        self.batch_first = not whole or next((m.batch_first for m in attention), True)
+        self.unnamed_embeddings = structure.embeddings_are_unnamed(module)
+        # With layers that take (length, rows), only watching tells which way the inputs lie.
+        self.batch_first: bool | None = None if structure.has_length_first_layers(module) else True
         self.is_lookup = structure.is_embedding(module)
         self.is_stage = False
         # Into how many parts sequence parallelism has cut a later stage's input.

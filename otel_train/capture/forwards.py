@@ -201,7 +201,9 @@ class Forwards:
         if call.watch is not None:
             call.watch.stop()
         shapes = call.shapes = call.shapes or self._token_shapes(call, inputs)
-        stage = self._recorder.stage
+        stage, leading = self._recorder.stage, shapes[0] if shapes else inputs.leading_sizes()
+        if entry.batch_first is None and call.watch is not None:
+            entry.batch_first = call.watch.counter.is_batch_first(leading)
         if call.grad or forward.tokens is None:
             if call.grad and not forward.grad:
                 forward.grad, forward.tokens = True, None  # those were a teacher's tokens
@@ -210,27 +212,21 @@ class Forwards:
         if shapes and call.grad and len(inputs.tensors) > 1 and self._recorder.captured is None:
             tokens.add_masks(forward, inputs, shapes, stage)
             tokens.add_documents(forward, inputs, self._ledger.windows(entry), stage)
-        if forward.tokens is None and forward.samples is None:
-            forward.samples = inputs.rows()
+        if forward.tokens is None and forward.samples is None and leading:
+            forward.samples = leading[0]
+            if len(leading) > 1:
+                forward.samples, _ = tokens.rows_and_length(leading, entry.batch_first)
         self._end_count(call)
 
     def _token_shapes(self, call: Call, inputs: Inputs) -> list[tokens.Shape]:
         entry = call.entry
-        if entry.encoder_decoder and len(call.embedded) == 2:
-            return call.embedded
         if not entry.whole and not entry.has_embedding:
             return []
         if entry.is_stage or not call.embedded:
             for find in self.stage_shapes:
                 if (shape := find(entry, inputs)) is not None:
                     return [shape]
-        shapes = tokens.token_shapes(
-            inputs, call.embedded or call.handed, has_embedding=entry.has_embedding
-        )
-        labels = inputs.named.get("labels")
-        if entry.encoder_decoder and "input_ids" in inputs.named and len(shapes) == 1:
-            shapes += [] if labels is None else [tuple(labels.shape)]
-        return shapes
+        return tokens.token_shapes(entry, inputs, call.embedded or call.handed)
 
     def _hook_outputs(self, forward: Forward, output: Any) -> bool:
         """False if a backward might reach this output without our hearing of it."""

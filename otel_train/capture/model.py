@@ -27,6 +27,7 @@ _NOT_TOKENS = re.compile(
     r"pos|wpe|pe$|type|segment|relative|rel_|bias|class|label|time|patch", re.I
 )
 _TOKENS = re.compile(r"tok|wte|word|vocab|src|tgt|source|target|shared", re.I)
+_MAX_UNNAMED = 8
 
 
 class Weight(NamedTuple):
@@ -90,21 +91,32 @@ def is_embedding(module: nn.Module) -> bool:
     return type(module).__name__.endswith("Embedding") and hasattr(module, "num_embeddings")
 
 
-def token_embeddings(model: nn.Module) -> list[nn.Module]:
-    """The embeddings that the model's tokens go through: two in an encoder-decoder."""
-    candidates = [
-        (name, module)
+def _possible_token_embeddings(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    return [
+        (_own_name(name), module)
         for name, module in model.named_modules()
         if is_embedding(module)
         and not isinstance(module, nn.EmbeddingBag)
         and not _NOT_TOKENS.search(_own_name(name))
     ]
-    named = [module for name, module in candidates if _TOKENS.search(_own_name(name))]
-    if named or len(candidates) < 2:
-        return named or [module for _, module in candidates]
-    # Unnamed tables of positions come after the tokens' by custom.
-    sides = [module for name, module in candidates if re.search("(en|de)c(oder)?[._]", name)]
-    return sides if len(sides) == 2 else [candidates[0][1]]
+
+
+def token_embeddings(model: nn.Module) -> list[nn.Module]:
+    """The embeddings that the model's tokens may go through: two in an encoder-decoder."""
+    candidates = _possible_token_embeddings(model)
+    named = [module for name, module in candidates if _TOKENS.search(name)]
+    return named or [module for _, module in candidates[:_MAX_UNNAMED]]
+
+
+def embeddings_are_unnamed(model: nn.Module) -> bool:
+    """Whether some of `token_embeddings` may be for positions or other features."""
+    candidates = _possible_token_embeddings(model)
+    return len(candidates) > 1 and not any(_TOKENS.search(name) for name, _ in candidates)
+
+
+def has_length_first_layers(model: nn.Module) -> bool:
+    layers = (m for m in model.modules() if isinstance(m, nn.MultiheadAttention | nn.RNNBase))
+    return not all(layer.batch_first for layer in layers)
 
 
 def _own_name(path: str) -> str:

@@ -178,7 +178,7 @@ class Session:
         )
         self.recorder.learn(parameters=total, trainable_parameters=trainable)
         parameters = [p for model in models for p in model.parameters()]
-        floats = (p for p in parameters if p.is_floating_point())
+        floats = (p for p in parameters if p.is_floating_point() and not nn.parameter.is_lazy(p))
         self._dtype = getattr(max(floats, key=torch.Tensor.numel, default=None), "dtype", None)
         self._peaks.device_count = len({p.device for p in parameters if p.is_cuda}) or 1
         if any(isinstance(model, nn.DataParallel) for model in models):
@@ -209,9 +209,7 @@ class Session:
         device = next(
             (d for d in devices if d.type not in ("cpu", "meta")), next(iter(devices), None)
         )
-        if device is None or device == self._device:
-            return
-        if self.recorder.captured is not None:
+        if device is None or device == self._device or self.recorder.captured is not None:
             return
         self._device = device
         reader = self.recorder.backlog.timer = self.recorder.backlog.reader(device)

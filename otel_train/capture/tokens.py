@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from otel_train.capture import private
 from otel_train.capture.batches import Inputs, is_integral
 from otel_train.capture.drafts import Forward
+from otel_train.capture.entries import Entry
 from otel_train.capture.late import Scalar
 
 Shape = tuple[int, ...]
@@ -26,37 +28,62 @@ _MASKS = {
     "key_padding_mask": False,
 }
 _LABELS = ("labels", "targets", "target")
+_IDS = (torch.int64, torch.int32)
+_NOT_IDS = re.compile(r"label|^targets?$|^y$|mask|pos|type|segment")
 
 
-def token_shapes(inputs: Inputs, embedded: list[Shape], *, has_embedding: bool) -> list[Shape]:
+def token_shapes(entry: Entry, inputs: Inputs, embedded: list[Shape]) -> list[Shape]:
     """The shape of each token input: as the arguments name it, else as the embedding saw it."""
+    if entry.encoder_decoder and len(embedded) == 2:
+        return embedded
     named = inputs.named
     if "input_ids" in named or "inputs_embeds" in named:
         ids = named.get("input_ids")
         shape = tuple(named["inputs_embeds"].shape[:-1] if ids is None else ids.shape)
-        if "decoder_input_ids" in named:
-            return [shape, tuple(named["decoder_input_ids"].shape)]
-        return [shape]
-    if not embedded:
-        # The embedding was compiled before it was hooked, or has been replaced.
-        ids = next((t for t in inputs.tensors if is_integral(t) and len(t.shape) == 2), None)
-        return [tuple(ids.shape)] if has_embedding and ids is not None else []
+        decoder = named.get(
+            "decoder_input_ids", named.get("labels") if entry.encoder_decoder else None
+        )
+        return [shape] if decoder is None else [shape, tuple(decoder.shape)]
     # One id for each row of floats is a class or a time step, not a text.
-    conditioned = any(not is_integral(t) and len(t.shape) > 1 for t in inputs.tensors)
-    return [shape for shape in embedded if len(shape) > 1 or (shape and not conditioned)]
+    has_floats = any(not is_integral(t) and len(t.shape) > 1 for t in inputs.tensors)
+    if not embedded:
+        # The embedding is no module, was compiled before it was hooked, or has been replaced.
+        found = next((t for t in inputs.tensors if t.dtype in _IDS and len(t.shape) == 2), None)
+        is_text = entry.has_embedding or not has_floats
+        return [tuple(found.shape)] if is_text and found is not None else []
+    if entry.unnamed_embeddings:
+        embedded = _that_were_given(embedded, inputs)
+    return [shape for shape in embedded if len(shape) > 1 or (shape and not has_floats)]
 
 
-def add_tokens(forward: Forward, shapes: list[Shape], *, batch_first: bool) -> None:
-    if not shapes:
-        return
-    first = shapes[0]
-    if forward.tokens is None:
-        if len(first) > 1:
-            rows, forward.length = first[-2:] if batch_first else first[-2:][::-1]
-            forward.samples = first[0] if batch_first else rows
-        else:
-            forward.samples, forward.length = None, first[0]
-    forward.tokens = (forward.tokens or 0) + sum(map(math.prod, shapes))
+def _that_were_given(embedded: list[Shape], inputs: Inputs) -> list[Shape]:
+    """One lookup for each input of ids. The others are of positions, which the model made up."""
+    others = {id(t) for name, t in inputs.named.items() if _NOT_IDS.search(str(name))}
+    rest, found = list(embedded), []
+    for ids in (t for t in inputs.tensors if t.dtype in _IDS and id(t) not in others):
+        # A decoder is often given its input less the last position.
+        fitting = [
+            s for s in rest if len(s) == len(ids.shape) and 0 <= sum(ids.shape) - sum(s) <= 1
+        ]
+        if fitting:
+            found.append(max(fitting, key=math.prod))
+            rest.remove(found[-1])
+    return found or [max(embedded, key=math.prod)]
+
+
+def rows_and_length(shape: Shape, batch_first: bool | None) -> tuple[int | None, int]:
+    if len(shape) < 2:
+        return None, shape[0]
+    if batch_first is None:
+        return (shape[0] if shape[0] == shape[1] else None), shape[0]
+    return (shape[0], shape[-1]) if batch_first else (shape[1], shape[0])
+
+
+def add_tokens(forward: Forward, shapes: list[Shape], *, batch_first: bool | None) -> None:
+    if shapes:
+        if forward.tokens is None:
+            forward.samples, forward.length = rows_and_length(shapes[0], batch_first)
+        forward.tokens = (forward.tokens or 0) + sum(map(math.prod, shapes))
 
 
 def add_masks(forward: Forward, inputs: Inputs, shapes: list[Shape], stage: Stage) -> None:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import otel_train
-from otel_train.capture.flops import ledger, twin, watch
+from otel_train.capture.flops import ledger, trainable, twin, watch
 from tests.support.models import (
     Gpt,
     clean,
@@ -57,7 +57,7 @@ def test_sizes_that_follow_no_polynomial_are_each_counted():
 
 
 def test_thawing_layers_changes_the_count(monkeypatch):
-    monkeypatch.setattr(ledger, "_TRAINABLE_CHECK_SHARE", 1)
+    monkeypatch.setattr(trainable, "CHECK_SHARE", 1)
     model = Gpt().requires_grad_(False)
     model.head.requires_grad_(True)
     frozen = torch_flops(model, ids())

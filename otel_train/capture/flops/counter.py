@@ -167,7 +167,7 @@ class Counter(TorchFunctionMode):
     def _term(self, product: Product, module: nn.Module | None, output: Tensor) -> Term:
         weights = [t for t in (product.right[0], product.left[0]) if self._is_weight(t)]
         is_distributed = hasattr(output, "placements")
-        if product.surely_attention or (product.keys and not weights):
+        if product.surely_attention or (len(product.keys) > 1 and not weights):
             window = None if module is None else sliding_window(module)
             if module is not None and window is None:
                 window = next(
@@ -204,6 +204,13 @@ class Counter(TorchFunctionMode):
                 waiting += [earlier for earlier, _ in node.next_functions]
                 for tally in self._by_node.get(node, ()):
                     tally.reach(None)
+
+    def is_batch_first(self, sizes: tuple[int, ...]) -> bool | None:
+        """Which of an input's first two sizes the sequence layers took for the length."""
+        if len(sizes) < 2 or sizes[0] == sizes[1]:
+            return None
+        lengths = {tally.keys[0] for tally in self._tallies if len(tally.keys) == 1}
+        return sizes[0] not in lengths or sizes[1] in lengths
 
     def problem(self) -> str | None:
         unseen = (why for module, why in self._suspects.items() if module not in self._cleared)

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-import dis
 import math
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from time import perf_counter
-from typing import Any
 
 from torch import nn
 
-from otel_train.capture import private
 from otel_train.capture.batches import Inputs, is_integral
 from otel_train.capture.drafts import Draft, Forward
 from otel_train.capture.entries import Entry
-from otel_train.capture.flops import twin, watch
+from otel_train.capture.flops import bypass, twin, watch
 from otel_train.capture.flops.counter import Counter
 from otel_train.capture.flops.fit import Fit, Sizes
 from otel_train.capture.flops.formula import Formula, is_from_a_known_library
-from otel_train.capture.flops.products import RULES
+from otel_train.capture.flops.trainable import Trainable
 from otel_train.capture.flops.work import Count, Uncountable, Work, sliding_window
 from otel_train.capture.patches import Args, Kwargs
 from otel_train.capture.recorder import Recorder
+from otel_train.capture.tokens import rows_and_length
 
 MAX_SHAPES = 1024
 MAX_KINDS = 512
@@ -31,8 +28,8 @@ MAX_TWIN_RUNS = 32
 # A count is checked against the live forward at calls 4, 16, 64 and so on.
 _RECHECK_FACTOR = 4
 _MAX_SURPRISES = 3
-# Looking for frozen or thawed parameters may take this part of the training thread's time.
-_TRAINABLE_CHECK_SHARE = 0.005
+_VARIES = "its work changes from call to call at one input shape"
+_BYPASSED = "the script runs some of its layers without calling it; call model(...) itself"
 
 
 class Call:
@@ -91,7 +88,7 @@ class Ledger:
         self._kinds: OrderedDict[Hashable, _Kind] = OrderedDict()
         self._unsettled: list[tuple[Counter, Callable[[], None]]] = []
         self._windows: dict[Entry, set[int | None]] = {}
-        self._trainable: weakref.WeakKeyDictionary[nn.Module, _Trainable]
+        self._trainable: weakref.WeakKeyDictionary[nn.Module, Trainable]
         self._trainable = weakref.WeakKeyDictionary()
 
     def windows(self, entry: Entry) -> set[int | None]:
@@ -106,7 +103,7 @@ class Ledger:
         if module is None or inputs is None:
             return
         if (trainable := self._trainable.get(module)) is None:
-            trainable = self._trainable[module] = _Trainable(module)
+            trainable = self._trainable[module] = Trainable(module)
         if trainable.changed():
             self.on_trainable_change()
         if not self._enabled:
@@ -116,8 +113,9 @@ class Ledger:
             kind = self._kinds[key] = _Kind()
             if len(self._kinds) > MAX_KINDS:
                 self._kinds.popitem(last=False)
-            if not call.entry.whole and not call.traced:
-                self._check_caller(call, kind)
+            if not call.entry.whole and not call.traced and bypass.caller_multiplies(call.entry):
+                kind.hopeless = True
+                self._explain(call.entry, _BYPASSED)
         call.kind = kind
         kind.calls += 1
         if kind.obstacle is not None or kind.hopeless:
@@ -237,35 +235,14 @@ class Ledger:
         kind.fit.add(sizes, work)
         return work
 
-    def _check_caller(self, call: Call, kind: _Kind) -> None:
-        """A forward that is called directly may run products of its own between its parts."""
-        model = call.entry.model()
-        code = getattr(getattr(type(model), "forward", None), "__code__", None)
-        if code is not None and any(frame.f_code is code for frame in private.frames()):
-            multiplies = any(
-                "@" in op.argrepr or "MATRIX" in op.opname for op in dis.get_instructions(code)
-            )
-            if multiplies or not RULES.keys().isdisjoint(set(code.co_names) - set(dir(model))):
-                kind.hopeless = True
-                self._explain(call.entry, _BYPASSED)
-
     def bypassed(self, forward: Forward, entry: Entry) -> None:
         forward.counts.append(Count())
         self._explain(entry, _BYPASSED)
 
     def check_parts(self, entries: list[Entry], draft: Draft) -> None:
-        """Where parts are called one by one, a part that trained without being called is a hole."""
-        if not draft.forwards or any(entry.whole and entry.called for entry in entries):
-            return
-        called = {id(p) for e in entries if e.called and (m := e.module()) for p in m.parameters()}
-        models = {model for entry in entries if (model := entry.model()) is not None}
-        for module in (part for model in models for part in model.modules()):
-            is_product = hasattr(module, "in_features") or hasattr(module, "in_channels")
-            for parameter in module.parameters(recurse=False) if is_product else ():
-                if parameter.grad is not None and id(parameter) not in called:
-                    self._enabled = False
-                    self.bypassed(draft.forwards[-1], entries[0])
-                    return
+        if draft.forwards and bypass.trained_unseen(entries):
+            self._enabled = False
+            self.bypassed(draft.forwards[-1], entries[0])
 
     def _explain(self, entry: Entry, reason: str) -> None:
         if self._enabled or reason is _BYPASSED:
@@ -276,38 +253,7 @@ class Ledger:
             )
 
 
-_VARIES = "its work changes from call to call at one input shape"
-_BYPASSED = "the script runs some of its layers without calling it; call model(...) itself"
-
-
 def _length(call: Call) -> int | None:
     if call.shapes:
-        return call.shapes[0][-1 if call.entry.batch_first else 0]
+        return rows_and_length(call.shapes[0], call.entry.batch_first)[1]
     return call.forward.length
-
-
-class _Trainable:
-    """Which parameters require a gradient. Kept beside the module, so it dies with it."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._tables = [t for part in module.modules() if (t := private.parameter_table(part))]
-        self.signature = self._read()
-        self._due = 0.0
-        self._restless = False
-
-    def _read(self) -> int:
-        flags: list[Any] = [
-            p is not None and p.requires_grad for t in self._tables for p in t.values()
-        ]
-        return hash(tuple(flags))
-
-    def changed(self) -> bool:
-        if (started := perf_counter()) < self._due:
-            return False
-        signature = self._read()
-        changed, self.signature = signature != self.signature, signature
-        # A script that has frozen or thawed once may do so at every step, as a GAN does.
-        self._restless |= changed
-        if not self._restless:
-            self._due = started + (perf_counter() - started) / _TRAINABLE_CHECK_SHARE
-        return changed

@@ -18,7 +18,7 @@ class Product(NamedTuple):
     left: Sequence[Any]
     right: Sequence[Any]
     # For a batched product, which is attention unless a side is a weight: the sizes that may be
-    # the number of keys.
+    # the number of keys. For a recurrent layer, its length.
     keys: Sequence[int] = ()
     surely_attention: bool = False
 
@@ -109,10 +109,11 @@ def _recurrent(args: Args, kwargs: Kwargs, result: Any) -> Iterator[Product]:
     parameters, bidirectional = (args[3], args[8]) if is_packed else (args[2], args[7])
     matrices = [weight for weight in parameters if weight.dim() == 2]
     per_direction = len(matrices) // (args[5 if is_packed else 4] * (1 + bidirectional))
+    lengths = [] if is_packed else [data.size(1 if args[8] else 0)]
     reads_input = {0, per_direction} if bidirectional else {0}
     for index, weight in enumerate(matrices):
         left = [data] if index in reads_input else [data, *parameters]
-        yield Product(2 * (data.numel() // data.size(-1)) * weight.numel(), left, [weight])
+        yield Product(2 * (data.numel() // data.size(-1)) * weight.numel(), left, [weight], lengths)
 
 
 def _cell(args: Args, kwargs: Kwargs, result: Any) -> Iterator[Product]:

@@ -1,0 +1,35 @@
+"""Looks for work that goes unseen when a script calls a model's parts and not the model."""
+
+from __future__ import annotations
+
+import dis
+
+from otel_train.capture import private
+from otel_train.capture.entries import Entry
+from otel_train.capture.flops.products import RULES
+
+
+def caller_multiplies(part: Entry) -> bool:
+    """Whether the model's forward, called directly, runs products of its own between parts."""
+    model = part.model()
+    code = getattr(getattr(type(model), "forward", None), "__code__", None)
+    if code is None or not any(frame.f_code is code for frame in private.frames()):
+        return False
+    if any("@" in op.argrepr or "MATRIX" in op.opname for op in dis.get_instructions(code)):
+        return True
+    return not RULES.keys().isdisjoint(set(code.co_names) - set(dir(model)))
+
+
+def trained_unseen(entries: list[Entry]) -> bool:
+    """Whether a layer has a gradient although no part that holds it was ever called."""
+    if any(entry.whole and entry.called for entry in entries):
+        return False
+    called = {id(p) for e in entries if e.called and (m := e.module()) for p in m.parameters()}
+    models = {model for entry in entries if (model := entry.model()) is not None}
+    return any(
+        parameter.grad is not None and id(parameter) not in called
+        for model in models
+        for module in model.modules()
+        if hasattr(module, "in_features") or hasattr(module, "in_channels")
+        for parameter in module.parameters(recurse=False)
+    )

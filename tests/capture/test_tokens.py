@@ -1,0 +1,90 @@
+"""Tokens and samples of hand-written models, whose names and shapes give few hints."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import otel_train
+from tests.support.models import clean, ids, train
+
+
+class Model(nn.Module):
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, x, targets=None):
+        return self.function(self, x)
+
+
+class TwoTexts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = table(), table(), table()
+
+    def forward(self, first, second):
+        return self.b(first).sum() + self.c(second[:, :-1]).sum() + self.a(positions(first)).sum()
+
+
+def table():
+    return nn.Embedding(32, 16)
+
+
+def positions(x):
+    return torch.arange(x.size(1)).expand_as(x)
+
+
+def attention():
+    return nn.TransformerEncoderLayer(16, 2, 32)
+
+
+# Each is given 2 rows, and the tokens that it should count.
+CASES = {
+    "unnamed positions first": (
+        lambda: Model(lambda m, x: m.a(torch.arange(32)) + m.b(x), a=table(), b=table()),
+        ids,
+        64,
+    ),
+    "unnamed positions for each row": (
+        lambda: Model(lambda m, x: m.a(positions(x)) + m.b(x), a=table(), b=table()),
+        lambda: (ids(), ids()),
+        64,
+    ),
+    "unnamed tables for two texts": (TwoTexts, lambda: (ids(), ids(2, 9)), 80),
+    "no embedding module": (
+        lambda: Model(lambda m, x: functional.embedding(x, m.w), w=nn.Parameter(torch.ones(32, 4))),
+        ids,
+        64,
+    ),
+    "rows first, into length-first attention": (
+        lambda: Model(lambda m, x: m.layer(m.e(x).transpose(0, 1)), e=table(), layer=attention()),
+        ids,
+        64,
+    ),
+    "length first, into attention": (
+        lambda: nn.Sequential(table(), attention()),
+        lambda: ids(32, 2),
+        64,
+    ),
+    "length first, into a GRU": (
+        lambda: nn.Sequential(table(), nn.GRU(16, 8)),
+        lambda: ids(32, 2),
+        64,
+    ),
+    "floats, length first": (lambda: nn.LSTM(4, 4), lambda: torch.ones(9, 2, 4), None),
+    "lazy": (lambda: nn.LazyLinear(3), lambda: torch.ones(2, 4), None),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_tokens_and_samples(case):
+    build, batch, tokens = CASES[case]
+    model = build()
+    run = otel_train.instrument(model)
+    train(model, 2, batch)
+    now = clean(run)
+    assert (now.tokens, now.samples) == (tokens and 2 * tokens, 4)
+    assert now.parameters == sum(p.numel() for p in model.parameters())

@@ -27,7 +27,7 @@ class Waits:
         self._ownership = parts.ownership
         self._follows_streams = False
         self._discovery = discovery
-        self._uses_ddp = self._after_last_gradient = False
+        self._after_last_gradient = False
         self._ddp_groups: list[meshes.Group] = []
         self._counts: dict[str, int] = {}
         self._members: dict[str, frozenset[int]] = {}
@@ -42,7 +42,7 @@ class Waits:
         )
         # DDP waits in C++: for its buffers before a forward, and after the last gradient.
         ddp = DistributedDataParallel
-        patches.wrap(ddp, "_pre_forward", "busy time", before=self._begin_ddp, after=self._end)
+        patches.wrap(ddp, "_pre_forward", "busy time", **wait)
         patches.wrap(ddp, "__init__", before=self._wrapping)
         discovery.witnesses.append(self._testify)
         on_last = patches.guard(self._last_gradient)
@@ -80,10 +80,6 @@ class Waits:
         if begun:
             self._recorder.end_wait()
 
-    def _begin_ddp(self, *_: Any) -> bool:
-        self._uses_ddp = True
-        return self._begin()
-
     def _wrapping(self, args: Args, kwargs: Kwargs) -> None:
         """DDP's constructor blocks until every rank is there, so the layout is taken before."""
         module = argument(args, kwargs, 1, "module")
@@ -98,7 +94,7 @@ class Waits:
 
     def _before_backward(self, roots: Any) -> None:
         root = roots[0] if isinstance(roots, tuple | list) and roots else roots
-        node = getattr(root, "grad_fn", None) if self._uses_ddp else None
+        node = getattr(root, "grad_fn", None) if self._discovery.found_ddp else None
         if node is not None and not private.compiled_autograd_is_on():
             node.register_prehook(self._queue)  # first of all, so that it runs ahead of DDP's
 

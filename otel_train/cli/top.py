@@ -7,6 +7,7 @@ import time
 import urllib.parse
 from collections import defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -136,10 +137,9 @@ def _table(snapshots: list[Snapshot], verdict: Verdict, rows: int | None) -> Tab
     axes = [a for a in AXES if any(s.labels.get(f"{a}_rank", "0") != "0" for s in snapshots)]
     table = Table(box=None, pad_edge=False, collapse_padding=True, header_style="dim")
     for title in ("rank", "host", *axes, "step", "phase", "loss", "tok/s", "MFU", "memory", "ETA"):
-        is_text = title in ("host", "phase")
-        table.add_column(
-            title, justify="left" if is_text else "right", no_wrap=True, overflow="ellipsis"
-        )
+        # In a narrow terminal the host is cut short, and never a number.
+        justify: Literal["left", "right"] = "left" if title in ("host", "phase") else "right"
+        table.add_column(title, justify=justify, no_wrap=title != "host", overflow="ellipsis")
     # Where not all fit, the ranks that the sentence names come first.
     shown = sorted(snapshots, key=lambda s: rank_of(s) not in verdict.ranks)[:rows]
     for snapshot in sorted(shown, key=rank_of):

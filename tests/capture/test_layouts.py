@@ -18,6 +18,11 @@ LAYOUTS = {
     "fsdp1_original_parameters": DP4,
     "fsdp2_on_an_axis_named_model": DP4,
     "hsdp": DP4,
+    "fsdp1_hybrid": DP4,
+    "compiled_ddp": DP4,
+    "tp4_on_an_unnamed_mesh": {"tp": [0, 1, 2, 3]},
+    "dp2_tp2_with_compiled_blocks": DP2_TP2,
+    "pp4_cut_by_the_tracer": {"pp": [0, 1, 2, 3]},
     "dp2_tp2": DP2_TP2,
     "tp2_dp2_given_as_a_mesh": {"dp": [0, 1, 0, 1], "tp": [0, 0, 1, 1]},
     "dp2_tp2_given_as_groups_and_pairs": DP2_TP2,
@@ -117,7 +122,8 @@ def test_experts_overlap_data_parallelism_and_only_the_active_ones_count(job):
     assert sum(s["flops"] for s in snapshots) == 2560 * (940_032 - 6 * 2 * 4 * 64)
 
 
-def test_sequence_numbers_and_results_are_the_same_without_us(job):
-    for ddp, ddp_with_us, sharded, sharded_with_us in job[0]["with_and_without"]:
-        assert (ddp_with_us, sharded_with_us) == (ddp, sharded)
-        assert min(ddp[0], sharded[0]) >= 10
+def test_sequence_numbers_graphs_and_results_are_the_same_without_us(job):
+    for wrappers in job[0]["with_and_without"]:
+        for without, with_us in wrappers:
+            assert with_us == without
+            assert without[0] >= 10

@@ -8,6 +8,7 @@ from tests.support.processes import run_cases
 
 PLACES = ("data", "forward", "backward", "optimizer", "between")
 SLOW = [f"slow-{layout}-{place}" for layout in ("ddp", "fsdp2", "tp") for place in PLACES]
+SLOW += ["slow-compiled_ddp-between"]
 HEALTHY = [f"slow-{layout}-nowhere" for layout in ("ddp", "fsdp2", "tp", "pp")]
 
 

@@ -5,10 +5,12 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch._dynamo.testing import CompileCounter
+from torch._dynamo.utils import counters
 from torch.distributed import pipelining
 from torch.distributed._functional_collectives import all_gather_tensor_autograd
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.nn.functional import all_to_all_single
 from torch.distributed.pipelining import PipelineStage
@@ -329,16 +331,78 @@ CASES["dp2_pp2_tp2"] = functools.partial(
 
 
 @case
+def fsdp1_hybrid(name):
+    options = {"sharding_strategy": ShardingStrategy.HYBRID_SHARD}
+    return fsdp1(name, device_mesh=mesh_of(outer=2, inner=2), **options)
+
+
+@case
+def tp4_on_an_unnamed_mesh(name):
+    model = split(ByteTransformer(), init_device_mesh("cpu", (4,)))
+    return loop(model, otel_train.instrument(model, run_id=name), 0)
+
+
+@case
+def dp2_tp2_with_compiled_blocks(name):
+    mesh = mesh_of(dp=2, tp=2)
+    model = split(ByteTransformer(), mesh["tp"])
+    for block in model.blocks:
+        block.compile(backend="eager", fullgraph=True)
+    run = otel_train.instrument(shard(model, mesh["dp"]), run_id=name)
+    return loop(model, run, dist.get_rank() // 2)
+
+
+@case
+def compiled_ddp(name):
+    model = torch.compile(DistributedDataParallel(ByteTransformer()), backend="eager")
+    return loop(model, otel_train.instrument(model, run_id=name), dist.get_rank())
+
+
+@case
+def pp4_cut_by_the_tracer(name):
+    """The whole model is instrumented, and the default group is the pipeline."""
+    model, rank = ByteTransformer(), dist.get_rank()
+    run = otel_train.instrument(model, run_id=name)
+    cuts = {f"blocks.{index}": pipelining.SplitPoint.BEGINNING for index in (1, 2, 3)}
+    pipe = pipelining.pipeline(model, (batch(0, 0, 1)[0].contiguous(),), split_spec=cuts)
+    stage = pipe.build_stage(rank, torch.device("cpu"))
+    schedule = pipelining.ScheduleGPipe(stage, 2, loss_fn=next_byte_loss)
+    optimizer = torch.optim.SGD(stage.submod.parameters(), lr=0.1)
+    for step in range(STEPS):
+        (inputs, targets), losses = batch(0, step), []
+        given = [inputs.contiguous()] * stage.is_first
+        schedule.step(*given, target=targets if stage.is_last else None, losses=losses)
+        optimizer.step()
+        optimizer.zero_grad()
+    return finish(run, loss=torch.stack(losses).mean().item() if losses else None)
+
+
+@case
 def with_and_without(name):
-    """Collectives started and the last loss under each wrapper, without us and with us."""
+    """Collectives, graphs, breaks and the last loss under each wrapper, without us and with us."""
     mesh, found = mesh_of(dp=2, tp=2), []
-    for wrap in (DistributedDataParallel, lambda m: shard(split(m, mesh["tp"]), mesh["dp"])):
+
+    def compiled_blocks(model, backend):
+        split(model, mesh["tp"]).blocks[0].compile(backend=backend)
+        return shard(model, mesh["dp"])
+
+    for wrap in (
+        lambda model, _: DistributedDataParallel(model),
+        lambda model, backend: torch.compile(DistributedDataParallel(model), backend=backend),
+        compiled_blocks,
+    ):
+        found.append([])
         for instrumented in (False, True):
             torch.manual_seed(0)
-            before, model = collectives(), wrap(ByteTransformer())
+            torch._dynamo.reset()
+            counters.clear()
+            before, backend, model = collectives(), CompileCounter(), ByteTransformer()
+            del model.blocks[1:]
+            model = wrap(model, backend)
             run = otel_train.instrument(model, run_id=name) if instrumented else None
             loss = loop(model, run, dist.get_rank() // 2)["loss"]
-            found.append((collectives() - before, loss))
+            compiled = backend.frame_count, sum(counters["graph_break"].values())
+            found[-1].append((collectives() - before, compiled, loss))
     return found
 
 

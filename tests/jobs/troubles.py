@@ -24,6 +24,7 @@ def train(name):
     kind, layout, place = name.split("-")
     rank, step, delay, hung = dist.get_rank(), 0, 0.0, []
 
+    @torch.compiler.disable
     def trouble(here):
         if here != place or rank != CULPRIT:
             return
@@ -37,7 +38,7 @@ def train(name):
                 time.sleep(0.05)
 
     def work(seconds):
-        return lambda *_: time.sleep(seconds if kind == "slow" else 0.01)
+        return torch.compiler.disable(lambda *_: time.sleep(seconds if kind == "slow" else 0.01))
 
     mesh = mesh_of(**{"tp": {"dp": 1, "tp": 4}, "pp": {"pp": 2, "dp": 2}}.get(layout, {"dp": 4}))
     stage_index = rank // 2 if layout == "pp" else 0
@@ -54,6 +55,8 @@ def train(name):
     trouble("start_before_wrapping")
     if layout == "ddp":
         model = DistributedDataParallel(model)
+    elif layout == "compiled_ddp":
+        model = torch.compile(DistributedDataParallel(model), backend="eager")
     else:
         model = split(model, mesh["tp"]) if layout == "tp" else shard(model, mesh["dp"])
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, foreach=False)

@@ -31,6 +31,7 @@ class Discovery:
         self._loss_reduction = loss_reduction
         # Further evidence, from the pipeline or the trainer that is found to be running.
         self.witnesses: list[Callable[[Evidence], object]] = []
+        self.found_ddp = False
         self.pipeline_groups: set[frozenset[int]] = set()
         if loss_reduction is not None:
             recorder.learn(loss_reduction=loss_reduction)
@@ -95,11 +96,11 @@ class Discovery:
                 witness(evidence)
             libraries.from_parallel_state(evidence, self._modules())
             gather.from_modules(evidence, self._modules())
-            self.pipeline_groups = {frozenset(group) for group in evidence.roles["pp"]}
+            gather.from_group_names(evidence)
+        self.found_ddp = "ddp" in evidence.sources
+        self.pipeline_groups = {frozenset(group) for group in evidence.roles["pp"]}
         if self._loss_reduction is None:
             self._recorder.learn(loss_reduction="sum" if evidence.summed else "mean")
         if self._given is not None:
             return misfit(self._given, world_size) or self._given, evidence
-        gather.from_group_names(evidence)
-        self.pipeline_groups = {frozenset(group) for group in evidence.roles["pp"]}
         return solve(evidence, rank, world_size), evidence

@@ -14,7 +14,9 @@ from otel_train.records import PAUSE_PHASES, Snapshot
 STALL_SECONDS = 3.0
 STALL_STEPS = 3
 # A rank is slow when it is busy for this much more of each step than the others in its stage.
+# Over few steps chance alone can do that, so the bar starts at NOISE_SHARE / sqrt(steps).
 SLOW_SHARE = 0.1
+NOISE_SHARE = 0.5
 STEPS_TO_JUDGE = 5
 # A rank publishes every second. One that has not for this long is frozen, or holds the GIL.
 SILENT_SECONDS = 4.0
@@ -178,7 +180,13 @@ def _slow(running: list[Snapshot], before: dict[int, Snapshot]) -> Verdict | Non
     for stage in (stage for stage in _stages(judged) if len(stage) > 1):
         *others, slowest = sorted(stage, key=lambda snapshot: busy[rank_of(snapshot)])
         excess = busy[rank_of(slowest)] - median(busy[rank_of(other)] for other in others)
-        if excess > SLOW_SHARE * (slowest.step_seconds or 0) and (not worst or excess > worst[0]):
+        # The step in progress is in the busy time already: if it is overdue, it may be a hang.
+        overdue = (
+            _idle_seconds(slowest) - (slowest.age_seconds or 0) - 2 * (slowest.step_seconds or 0)
+        )
+        steps = (slowest.steps or 0) - 1
+        bar = max(SLOW_SHARE, NOISE_SHARE / steps**0.5) * (slowest.step_seconds or 0)
+        if excess > bar + max(overdue, 0) / steps and (not worst or excess > worst[0]):
             worst = excess, slowest
     if worst is not None:
         excess, slowest = worst

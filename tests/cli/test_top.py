@@ -62,6 +62,14 @@ STALLED = {"last_step_time": 40}
     ("ranks", "sentence"),
     [
         (job({}, {}), "The run is stepping, and no rank is behind."),
+        (
+            job({"busy_seconds": 70}, {"busy_seconds": 89.8}),
+            "Rank 1 on h1 is slow: it is busy 200 ms longer than its peers in each step of 1.0 s.",
+        ),
+        (
+            job({"steps": 10, "busy_seconds": 7}, {"steps": 10, "busy_seconds": 8.2}),
+            "The run is stepping, and no rank is behind.",
+        ),
         (job({"state": "finished"}, {"state": "finished"}), "The run has finished."),
         (
             job({"state": "failed"}, {"state": "failed", "ooms": 1}),

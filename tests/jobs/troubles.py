@@ -17,7 +17,7 @@ from tests.jobs.layouts import batch, finish, mesh_of, shard, split
 
 CULPRIT = 2
 # Sleep stands in for the work of a step, so that four ranks need no four cores.
-WORK_SECONDS = 0.15
+WORK_SECONDS = 0.12
 
 
 def train(name):
@@ -74,7 +74,7 @@ def train(name):
 
     trouble("start")
     loader = iter(run.track(batches()))
-    for step in range(14 if kind == "slow" else 5):
+    for step in range(21 if kind == "slow" else 5):
         inputs, targets = next(loader)
         if layout != "pp":
             next_byte_loss(model(inputs), targets).backward()

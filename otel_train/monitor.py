@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 
 PUBLISH_SECONDS = 0.8
 # The opening line waits for the first step, to say all in one, but no longer than this.
-_ANNOUNCE_SECONDS = 30.0
+_ANNOUNCE_SECONDS = 10.0
+# What one pipeline stage may lack while the node's first rank has it.
+_STAGE_TOPICS = ("flops", "tokens", "loss")
 
 
 class Monitor:
@@ -127,7 +129,14 @@ class Monitor:
             messages.announce(line, logging.WARNING if unknowns else logging.INFO)
         elif not first and unknowns:
             messages.announce(" ".join(unknowns.values()), logging.WARNING)
+        elif self._leads_a_later_stage():
+            for topic in filter(unknowns.__contains__, _STAGE_TOPICS):
+                messages.warn(f"on rank {placement.rank}: {unknowns[topic]}")
         self._announced = True
+
+    def _leads_a_later_stage(self) -> bool:
+        layout = self._session.recorder.facts.layout
+        return layout is not None and not (layout.dp.rank or layout.tp.rank or layout.cp.rank)
 
     def _opening(self) -> str:
         places = self._node.destinations() if self._node else []

@@ -164,6 +164,17 @@ class Run:
     ) -> None:
         self._close(error)
 
+    # A script may keep the run on its model, which must stay fit to copy and to save.
+
+    def __copy__(self) -> Run:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Run:
+        return self
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()
+
     def __repr__(self) -> str:
         return f"<otel_train.Run {self._run_id}>"
 

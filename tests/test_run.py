@@ -205,3 +205,13 @@ def test_a_model_without_tokens_reports_the_rest_and_one_line_says_what_to_pass(
     (line,) = capfd.readouterr().err.splitlines()
     assert "run.record(tokens=" in line
     assert "peak_flops=" in line
+
+
+def test_a_later_pipeline_stage_says_what_only_it_lacks(monkeypatch, caplog):
+    for name in ("RANK", "LOCAL_RANK"):
+        monkeypatch.setenv(name, "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    model = torch.nn.Linear(4, 3)
+    with otel_train.instrument(model, parallel={"pp": (1, 2)}):
+        train(model, 2, lambda: torch.ones(5, 4))
+    assert [message[:32] for message in caplog.messages] == ["otel-train: on rank 1: No tokens"]

@@ -105,7 +105,7 @@ class Forwards:
             forward.lookups = None
         self._round = None if entry.whole else forward
         self._call = call = Call(entry, forward, grad, traced)
-        call.handed = handed
+        call.other_lookups += handed
         if not traced:
             self._resume = self._recorder.switch(forward)
         # A frozen part that the script runs without gradients is still the step's work.
@@ -139,8 +139,11 @@ class Forwards:
         shape = tuple(output.shape[:-1] if ids is None else ids.shape)
         dtype = autocast_dtype(output.device.type) or output.dtype
         self._recorder.read_mail()
-        if self._call is not None:
-            self._embedded(shape, dtype)
+        if (call := self._call) is not None:
+            if torch.is_grad_enabled() or private.in_custom_function() or not call.grad:
+                self._embedded(shape, dtype)
+            else:  # a teacher's, unless the model's only embedding is a frozen one
+                call.other_lookups.append(shape)
         elif first and torch.is_grad_enabled():
             # The script reached past every hooked module. Its tokens can still be counted.
             forward = self._round = self._begin(None, module.training, True)
@@ -226,7 +229,7 @@ class Forwards:
             for find in self.stage_shapes:
                 if (shape := find(entry, inputs)) is not None:
                     return [shape]
-        return tokens.token_shapes(entry, inputs, call.embedded or call.handed)
+        return tokens.token_shapes(entry, inputs, call.embedded or call.other_lookups)
 
     def _hook_outputs(self, forward: Forward, output: Any) -> bool:
         """False if a backward might reach this output without our hearing of it."""

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import otel_train
 from tests.support.models import Block, Gpt, clean, ids, loss_of, model_t, sgd, torch_flops
+from tests.support.processes import program
 
 LENGTHS = (32, 32, 16, 24, 8, 12, 20)
 
@@ -153,6 +154,8 @@ def test_a_compiled_optimizer_or_a_whole_compiled_step(part):
 
 
 def test_inductor_gives_the_same_results_and_log_causes_no_break():
+    program("g++")
+
     def loop(model, backend, compiled):
         run = otel_train.current()
 

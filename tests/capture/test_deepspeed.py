@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import pytest
 
 from tests.support.models import Gpt, gpt_flops
@@ -8,6 +10,8 @@ CASES = ["plain", "zero1_bf16", "zero2_fp16", "zero3"]
 
 @pytest.fixture(scope="module")
 def results():
+    if find_spec("deepspeed") is None:
+        pytest.skip("deepspeed is not installed")
     return run_cases("deepspeed_cpu", 2, CASES)[0]
 
 

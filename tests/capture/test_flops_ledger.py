@@ -93,9 +93,9 @@ def test_an_lstm_costs_its_matrices_at_each_position():
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_four_bit_weights_count_at_their_full_size(monkeypatch, compiled):
-    import bitsandbytes
     from peft import LoraConfig, get_peft_model
 
+    bitsandbytes = pytest.importorskip("bitsandbytes")
     if compiled:
         monkeypatch.setattr(watch, "obstacle", lambda _: watch.COMPILED)
     model = model_t()

@@ -204,3 +204,11 @@ def test_a_tensor_still_pickles_through_torch_save():
     assert pickle.loads(pickle.dumps(torch.save)) is torch.save
     buffer = io.BytesIO(pickle.dumps(torch.arange(3)))
     assert pickle.load(buffer).tolist() == [0, 1, 2]
+
+
+def test_a_model_that_holds_its_run_can_be_copied_and_saved():
+    model = Gpt()
+    model.run = otel_train.instrument(model)
+    assert copy.deepcopy(model).run is copy.copy(model.run) is model.run
+    assert b"otel_train" not in (saved := pickle.dumps(model))
+    assert pickle.loads(saved).run is None

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 import otel_train
-from tests.support.models import clean, ids, train
+from tests.support.models import Gpt, clean, ids, train
 
 
 class Model(nn.Module):
@@ -75,6 +75,18 @@ CASES = {
         64,
     ),
     "floats, length first": (lambda: nn.LSTM(4, 4), lambda: torch.ones(9, 2, 4), None),
+    "a teacher inside the model": (
+        lambda: Model(lambda m, x: torch.no_grad()(m.ema)(x) - m.net(x), ema=Gpt(), net=Gpt()),
+        ids,
+        64,
+    ),
+    "a frozen backbone": (
+        lambda: Model(
+            lambda m, x: m.head(torch.no_grad()(m.net)(x)), net=Gpt(), head=nn.Linear(32, 1)
+        ),
+        ids,
+        64,
+    ),
     "lazy": (lambda: nn.LazyLinear(3), lambda: torch.ones(2, 4), None),
 }
 

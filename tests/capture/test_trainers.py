@@ -221,3 +221,27 @@ def test_lightning_and_its_resume(tmp_path, target):
         assert (now.tokens, now.samples, now.flops) == (384, 12, 6 * gpt_flops())
         assert now.grad_norm > 0
         assert min(now.phase_seconds[phase] for phase in ("eval", "checkpoint", "data")) > 0
+
+
+class Manual(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization, self.net = False, Gpt()
+
+    def training_step(self, batch):
+        for _ in range(2):
+            self.manual_backward(loss_of(self.net(batch)))
+            self.optimizers().step()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+
+@pytest.mark.parametrize(("max_steps", "target"), [(-1, None), (4, 4)])
+def test_lightnings_manual_optimization_has_a_target_only_if_one_is_set(max_steps, target):
+    task = Manual()
+    run = otel_train.instrument(task)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, max_steps=max_steps, **quiet)
+    trainer.fit(task, DataLoader(ids(6, 32), 2))
+    assert (clean(run).global_step, clean(run).target_steps) == (trainer.global_step, target)

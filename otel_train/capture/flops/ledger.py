@@ -50,7 +50,8 @@ class Call:
         self.grad = grad
         self.traced = traced
         self.embedded: list[tuple[int, ...]] = []
-        self.handed: list[tuple[int, ...]] = []  # looked up by the script just before the call
+        # Made without gradients, or by the script just before the call. A last resort.
+        self.other_lookups: list[tuple[int, ...]] = []
 
 
 class _Kind:

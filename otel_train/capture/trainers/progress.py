@@ -22,6 +22,12 @@ class _Kind(NamedTuple):
     total_steps: Callable[[Any], Any]
 
 
+def _lightning_total(trainer: Any) -> Any:
+    """Its estimate takes one step for each batch, which manual optimization need not keep to."""
+    is_automatic = trainer.lightning_module.automatic_optimization
+    return trainer.estimated_stepping_batches if is_automatic else trainer.max_steps
+
+
 _KINDS = (
     _Kind(
         "transformers.trainer",
@@ -36,7 +42,7 @@ _KINDS = (
             "Trainer",
             "fit",
             attrgetter("global_step"),
-            attrgetter("estimated_stepping_batches"),
+            _lightning_total,
         )
         for package in ("lightning.pytorch", "pytorch_lightning")
     ),

@@ -15,10 +15,11 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 from statistics import fmean
 
-from otel_train.cli import CommandError, formats, positive, ranks
+from otel_train.cli import CommandError, formats, positive, ranks, release
 from otel_train.cli.diagnosis import diagnose
 from otel_train.export import seat
 from otel_train.export.node import directory_for
@@ -47,6 +48,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    if arguments.pp * arguments.tp > 1 and release(metadata.version("torch")) < (2, 6):
+        raise CommandError("--pp and --tp need torch 2.6 or newer")
     # The demo reads its numbers back from the endpoint, so there has to be one.
     os.environ.pop("OTEL_SDK_DISABLED", None)
     settings = read_export_settings()

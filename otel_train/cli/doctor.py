@@ -19,7 +19,7 @@ from rich.table import Table
 from rich.text import Text
 
 from otel_train import launch, messages
-from otel_train.cli import formats
+from otel_train.cli import formats, release
 from otel_train.export import directory, seat
 from otel_train.faults import Faults
 from otel_train.hardware import nvml
@@ -52,10 +52,6 @@ def main(arguments: argparse.Namespace) -> int:
     return int(any(finding.status == "FAIL" for finding in findings))
 
 
-def _numbers(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)[:2]]
-
-
 def _versions() -> Iterator[Finding]:
     found = []
     for requirement in metadata.requires("otel-train") or ():
@@ -66,7 +62,7 @@ def _versions() -> Iterator[Finding]:
             version = metadata.version(name)
         except metadata.PackageNotFoundError:
             version = None
-        if version is None or _numbers(version) < _numbers(floor):
+        if version is None or release(version) < release(floor):
             mend = f"Run: pip install '{requirement}'"
             yield Finding("FAIL", "versions", f"{name} is {version or 'missing'}. {mend}")
         else:

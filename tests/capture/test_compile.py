@@ -8,7 +8,17 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import otel_train
-from tests.support.models import Block, Gpt, clean, ids, loss_of, model_t, sgd, torch_flops
+from tests.support.models import (
+    Block,
+    Gpt,
+    clean,
+    ids,
+    loss_of,
+    model_t,
+    needs_torch,
+    sgd,
+    torch_flops,
+)
 from tests.support.processes import program
 
 LENGTHS = (32, 32, 16, 24, 8, 12, 20)
@@ -112,6 +122,8 @@ def test_a_compiled_model_with_two_forwards_for_each_backward(way, when):
     (expected,) = outcome(build, loop, None)
     found, run = outcome(build, loop, when)
     assert found == expected
+    if way == "checkpoint":
+        needs_torch("2.6", "counting inside a compiled checkpoint()")
     now = clean(run)
     assert (now.steps, now.tokens, now.samples) == (7, 4 * sum(LENGTHS), 28)
     assert now.loss == expected[1][-1]
@@ -193,6 +205,8 @@ def test_a_model_that_was_compiled_and_run_before_the_call():
 
 
 def test_compiled_autograd():
+    needs_torch("2.6", "this way to turn it on")
+
     def loop(model, backend, compiled):
         forward, optimizer, losses = torch.compile(model, backend=backend), sgd(model), []
         for _ in range(5):

@@ -6,7 +6,7 @@ from peft import LoraConfig, get_peft_model
 
 import otel_train
 from otel_train.capture.flops import watch
-from tests.support.models import T_FLOPS_PER_TOKEN, clean, ids, model_t, train
+from tests.support.models import T_FLOPS_PER_TOKEN, clean, ids, model_t, needs_torch, train
 
 
 def checkpointed(reentrant):
@@ -71,6 +71,8 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_flops_per_token(monkeypatch, case, source):
     build, batch, options, expected = CASES[case]
+    if case == "window":
+        needs_torch("2.6", "transformers' sliding mask for SDPA")
     if source == "formula":
         monkeypatch.setattr(watch, "obstacle", lambda _: watch.COMPILED)
     model = build()

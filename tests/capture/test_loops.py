@@ -13,7 +13,17 @@ from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
 
 import otel_train
-from tests.support.models import Gpt, clean, gpt_flops, ids, loss_of, model_t, sgd, train
+from tests.support.models import (
+    Gpt,
+    clean,
+    gpt_flops,
+    ids,
+    loss_of,
+    model_t,
+    needs_torch,
+    sgd,
+    train,
+)
 
 
 @pytest.fixture
@@ -51,6 +61,7 @@ def test_accumulation_with_a_short_last_step(model, run):
 @pytest.mark.parametrize("kind", [torch.amp.GradScaler, ShardedGradScaler])
 def test_a_gradient_scaler_skips_one_step_of_five(model, run, monkeypatch, kind, fused):
     if kind is ShardedGradScaler:
+        needs_torch("2.6" if fused else "2.4", "a fused optimizer under ShardedGradScaler")
         store = torch.distributed.HashStore()
         torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     scaler, optimizer = (
@@ -345,6 +356,7 @@ def test_a_notebook_cell_run_twice_counts_each_step_once():
 
 
 def test_the_norm_is_the_first_one_and_covers_sets_clipped_apart(model, run):
+    needs_torch("2.6", "get_total_norm")
     backward(model)
     whole = torch.nn.utils.get_total_norm([p.grad for p in model.parameters()]).item()
     parameters = list(model.parameters())
@@ -357,6 +369,7 @@ def test_the_norm_is_the_first_one_and_covers_sets_clipped_apart(model, run):
 def test_a_norm_of_the_gradients_counts_without_clipping_and_one_of_the_weights_does_not(
     model, run
 ):
+    needs_torch("2.6", "get_total_norm")
     backward(model)
     torch.nn.utils.get_total_norm(list(model.parameters()))
     norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters()])

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional
@@ -116,3 +117,8 @@ def clean(run):
     snapshot = run.snapshot()
     assert not any(snapshot.errors.values()), snapshot.errors
     return snapshot
+
+
+def needs_torch(version, feature):
+    if torch.__version__ < version:
+        pytest.skip(f"{feature} needs torch {version}")

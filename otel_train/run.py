@@ -110,7 +110,7 @@ class Run:
 
     def state_dict(self) -> dict[str, Any]:
         """The global step, the restart count and this rank's totals, as plain Python values."""
-        return self._history.save(self.snapshot(), self._session.global_step)
+        return self._history.save(self.snapshot(), self._session.recorder.global_step)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved state. Counters still start at 0, and the run id stays."""

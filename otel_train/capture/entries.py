@@ -120,13 +120,13 @@ class Entries:
 
     def _add(self, entry: Entry) -> Entry:
         self.all.append(entry)
-        entry.tap = self._tap(entry, len(self.all) - 1)
+        entry.tap = self._tap(entry)
         return entry
 
-    def _tap(self, entry: Entry, index: int | None = None) -> Tap | None:
+    def _tap(self, entry: Entry) -> Tap | None:
         if (hooked := entry.module()) is None:
             return None
-        index = self.all.index(entry) if index is None else index
+        index = self.all.index(entry)
         mailbox, (enter, leave, _), whole = self._mailbox, self._listener, entry.whole
 
         def before(module: nn.Module, args: Args, kwargs: Kwargs) -> None:

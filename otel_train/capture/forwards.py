@@ -203,7 +203,7 @@ class Forwards:
             return
         if call.watch is not None:
             call.watch.stop()
-        shapes = call.shapes = call.shapes or self._token_shapes(call, inputs)
+        shapes = call.shapes = self._token_shapes(call, inputs)
         stage, leading = self._recorder.stage, shapes[0] if shapes else inputs.leading_sizes()
         if entry.batch_first is None and call.watch is not None:
             entry.batch_first = call.watch.counter.is_batch_first(leading)

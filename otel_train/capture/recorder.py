@@ -54,6 +54,10 @@ class Recorder:
         with self._learning:  # a few times a run, from either thread
             self.facts = replace(self.facts, **facts)
 
+    @property
+    def global_step(self) -> int:
+        return self.facts.step_offset + self.steps
+
     def on_training_thread(self) -> bool:
         return get_ident() == self.thread
 
@@ -126,7 +130,7 @@ class Recorder:
         self.steps += 1
         self.worked = False
         draft.number = self.steps
-        draft.global_step = self.facts.step_offset + self.steps
+        draft.global_step = self.global_step
         self._hand_over()
         return draft
 
@@ -146,7 +150,7 @@ class Recorder:
         self.submit(draft)
 
     def submit_scalars(self, kind: str, values: dict[str, Scalar], step: int | None = None) -> None:
-        step = self.facts.step_offset + self.steps if step is None else step
+        step = self.global_step if step is None else step
         self.submit(Scalars(kind, step, values))
 
     def submit(self, item: Item) -> None:

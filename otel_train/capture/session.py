@@ -152,10 +152,6 @@ class Session:
             self.recorder.mailbox.post(kind, kept, *others)
         return True
 
-    @property
-    def global_step(self) -> int:
-        return self.recorder.facts.step_offset + self.recorder.steps
-
     def resume(self, global_step: int, restarts: int) -> None:
         recorder, self._trainers.sets_step = self.recorder, False
         placement = replace(recorder.facts.placement, restarts=restarts)

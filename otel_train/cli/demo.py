@@ -140,7 +140,7 @@ def _follow(
         while not (ended := _ended(processes)) and time.monotonic() < deadline:
             time.sleep(0.1)
         port = seat.published_port(runtime)
-        address = seat.url("localhost" if host in ("0.0.0.0", "::") else host, port or 0)
+        address = seat.url(host, port or 0, local=True)
         try:
             found = ranks.fetch(address) if port else []
         except OSError:

@@ -63,7 +63,7 @@ def main(arguments: argparse.Namespace) -> int:
 def _own_endpoint() -> str:
     settings = read_export_settings()
     port = seat.published_port(directory_for(settings)) or settings.port
-    return seat.url("localhost" if settings.host in ("0.0.0.0", "::") else settings.host, port)
+    return seat.url(settings.host, port, local=True)
 
 
 def _complete(text: str) -> str:

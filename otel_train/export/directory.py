@@ -63,10 +63,15 @@ def sidecar_directory(settings: ExportSettings) -> Path:
     return group_directory(ExportSettings(settings.exporters, host="sidecar"))
 
 
+def read_address(directory: Path) -> dict[str, Any]:
+    """What the last endpoint here published: its port and, once it served, its pid."""
+    address = read_json(directory / ENDPOINT_ADDRESS)
+    return address if isinstance(address, dict) else {}
+
+
 def has_sidecar(directory: Path) -> bool:
     """Whether the last endpoint to serve here was `otel-train serve`."""
-    address = read_json(directory / ENDPOINT_ADDRESS)
-    return isinstance(address, dict) and bool(address.get("sidecar"))
+    return bool(read_address(directory).get("sidecar"))
 
 
 def prepare(directory: Path) -> None:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from otel_train.export.directory import ENDED_SECONDS, ENDPOINT_ADDRESS, read_json, write_json
+from otel_train.export.directory import ENDED_SECONDS, ENDPOINT_ADDRESS, read_address, write_json
 from otel_train.export.rank_files import RankReader, live_ranks
 from otel_train.export.seat import Seat
 
@@ -27,7 +27,7 @@ def serve(seat: Seat, *, push: bool, sidecar: bool = False) -> None:
     if server:
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
     try:
-        address = read_json(directory / ENDPOINT_ADDRESS) or {}
+        address = read_address(directory)
         write_json(
             directory / ENDPOINT_ADDRESS, {**address, "pid": os.getpid(), "sidecar": sidecar}
         )

@@ -104,17 +104,13 @@ class NodeExport:
             message = "an OTLP push failed: check the collector at OTEL_EXPORTER_OTLP_ENDPOINT."
             self._faults.report("export", "push", message)
 
-    def _address(self) -> dict[str, Any]:
-        address = files.read_json(self._directory / files.ENDPOINT_ADDRESS)
-        return address if isinstance(address, dict) else {}
-
     def _keep_endpoint_up(self) -> None:
         if self._starter is not None and self._starter.poll() is not None:
             self._starter = None
         taken = seat.Seat.take(self._directory)
         if taken is None:
             if self._awaiting_helper or self._port is None:
-                address = self._address()
+                address = files.read_address(self._directory)
                 self._awaiting_helper &= "pid" not in address
                 self._port = address.get("port", self._port)
             return

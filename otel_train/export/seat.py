@@ -16,7 +16,7 @@ from otel_train.export.directory import (
     close_in_child,
     is_same_file,
     open_private,
-    read_json,
+    read_address,
     write_json,
 )
 from otel_train.export.rank_files import live_ranks
@@ -25,15 +25,15 @@ _PORTS_TO_TRY = 100
 _HANDOVER_SECONDS = 1.0
 
 
-def url(host: str, port: int) -> str:
+def url(host: str, port: int, *, local: bool = False) -> str:
+    """`local` asks for the URL to use from this machine, and not the one to give to others."""
     if host in ("0.0.0.0", "::"):
-        host = socket.gethostname()
+        host = "localhost" if local else socket.gethostname()
     return f"http://{f'[{host}]' if ':' in host else host}:{port}/metrics"
 
 
 def published_port(directory: Path) -> int | None:
-    address = read_json(directory / ENDPOINT_ADDRESS)
-    port = address.get("port") if isinstance(address, dict) else None
+    port = read_address(directory).get("port")
     return port if isinstance(port, int) else None
 
 
@@ -57,8 +57,7 @@ class Seat:
             if isinstance(error, BlockingIOError):
                 return None
             raise
-        if isinstance(address := read_json(directory / ENDPOINT_ADDRESS), dict):
-            seat.predecessor = address
+        seat.predecessor = read_address(directory)
         for stale in (ENDPOINT_YIELD, ENDPOINT_ADDRESS):
             (directory / stale).unlink(missing_ok=True)
         return seat

@@ -185,7 +185,9 @@ def _slow(running: list[Snapshot], before: dict[int, Snapshot]) -> Verdict | Non
             _idle_seconds(slowest) - (slowest.age_seconds or 0) - 2 * (slowest.step_seconds or 0)
         )
         steps = (slowest.steps or 0) - 1
-        bar = max(SLOW_SHARE, NOISE_SHARE / steps**0.5) * (slowest.step_seconds or 0)
+        # Against the step as it would be without the delay, which every rank's step now includes.
+        healthy_step = max((slowest.step_seconds or 0) - excess, 0)
+        bar = max(SLOW_SHARE, NOISE_SHARE / steps**0.5) * healthy_step
         if excess > bar + max(overdue, 0) / steps and (not worst or excess > worst[0]):
             worst = excess, slowest
     if worst is not None:

@@ -23,6 +23,7 @@ WORK_SECONDS = 0.12
 def train(name):
     kind, layout, place = name.split("-")
     rank, step, delay, hung = dist.get_rank(), 0, 0.0, []
+    delayed = 0.0
 
     @torch.compiler.disable
     def trouble(here):
@@ -70,7 +71,7 @@ def train(name):
     def batches():
         while True:
             trouble("data")
-            yield [tensor.contiguous() for tensor in batch(0, step)]
+            yield [tensor[:, :8].contiguous() for tensor in batch(0, step)]
 
     trouble("start")
     loader = iter(run.track(batches()))
@@ -82,8 +83,9 @@ def train(name):
             schedule.step(*[inputs] * stage.is_first, target=targets if stage.is_last else None)
         optimizer.step()
         trouble("between")
-        if step == 1:
-            delay = 0.2 * run.snapshot().step_seconds
+        if step:  # sized anew each step, so that it stays a fifth when the machine's load changes
+            delayed += delay
+            delay = 0.2 * (run.snapshot().step_seconds - delayed / step)
     return finish(run, running=vars(run.snapshot()))
 
 

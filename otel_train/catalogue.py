@@ -191,4 +191,5 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
 # fmt: on
 
 METRICS = tuple(metric for section in SECTIONS.values() for metric in section)
+BY_FIELD = {metric.field: metric for metric in METRICS}
 OWN_LABELS = frozenset({*RANK_LABELS, *INFO_LABELS, *(m.by for m in METRICS if m.by)})

@@ -8,7 +8,7 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from otel_train import launch, messages
+from otel_train import messages
 from otel_train.aggregate.snapshots import Aggregator
 from otel_train.ending import sigterm_marker
 from otel_train.export.node import NodeExport
@@ -145,18 +145,10 @@ class Monitor:
         layout = self._session.recorder.facts.layout
         axes = layout.axes.items() if layout else ()
         sizes = [f"{name} {a.size}" for name, a in axes if a.size > 1 or name in ("dp", "pp", "tp")]
-        line = (
+        return (
             f"run {self._run_id} reports to {' and '.join(places) or 'no exporter'} "
             f"({', '.join(sizes) or 'layout not known'})."
-        )
-        export = self._settings.export
-        if (
-            launch.in_kubernetes()
-            and "prometheus" in export.exporters
-            and launch.is_loopback(export.host)
-        ):
-            line += " On loopback it cannot be scraped: set OTEL_EXPORTER_PROMETHEUS_HOST=0.0.0.0."
-        return line
+        ) + (self._node.advice() if self._node else "")
 
     def foresee(self, state: str, oom: bool) -> None:
         """Show the end at once: other threads, or NCCL's teardown, may hold the exit up."""

@@ -1,10 +1,12 @@
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
 
 import otel_train
-from tests.support.processes import fresh_node
+from tests.support.processes import ROOT, fresh_node, program
 
 torch.set_num_threads(1)
 
@@ -34,13 +36,26 @@ def node(monkeypatch):
             run.close()
 
 
+@pytest.fixture(scope="session")
+def driver(tmp_path_factory):
+    """The variables that put a stub of NVIDIA's driver library in a process's way."""
+    if sys.platform != "linux":
+        pytest.skip("NVML is for Linux")
+    folder, source = tmp_path_factory.mktemp("driver"), ROOT / "tests/hardware/nvml_stub.c"
+    library = folder / "libnvidia-ml.so.1"
+    subprocess.run([program("gcc"), "-shared", "-fPIC", "-o", library, source], check=True)
+    return {"LD_LIBRARY_PATH": folder}
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 
 
 def _no_skips_in_ci(report):
-    if report.skipped and os.environ.get("CI") and "gpu" not in report.keywords:
+    # Other projects' schemas are no part of this one, and no registry has them.
+    may_skip = {"gpu", "crds"} & set(getattr(report, "keywords", ()))
+    if report.skipped and os.environ.get("CI") and not may_skip:
         report.outcome = "failed"
         report.longrepr = f"nothing may skip in CI: {report.longrepr}"
     return report

@@ -13,7 +13,7 @@ from otel_train import messages
 from otel_train.cli import CommandError
 from otel_train.export import directory as files
 from otel_train.export import endpoint
-from otel_train.export.node import otlp_is_installed, wait_for_delivery
+from otel_train.export.node import loopback_advice, otlp_is_installed, wait_for_delivery
 from otel_train.export.rank_files import live_ranks
 from otel_train.export.seat import Seat, url
 from otel_train.faults import Faults
@@ -47,7 +47,8 @@ def main(arguments: argparse.Namespace) -> int:
         place = f"{export.host}:{export.port}"
         raise CommandError(f"cannot serve on {place}: {messages.describe(error)}") from None
     places = [url(export.host, port)] * scrape + ["OTLP"] * push
-    messages.announce(f"serving the ranks in {directory.parent} to {' and '.join(places)}.")
+    line = f"serving the ranks in {directory.parent} to {' and '.join(places)}."
+    messages.announce(line + loopback_advice(export))
 
     def serve() -> None:
         endpoint.serve(seat, push=push, sidecar=True)

@@ -15,22 +15,26 @@ class Fault:
         self._name = name if here else None
         self._start = min(FIRST_FAULTY_STEP, steps // 2 + 1)
         self._step = 0
-        self._step_seconds = 0.0
+        self._step_seconds = self._slept_seconds = 0.0
         self._last_step_at = time.perf_counter()
 
     def next_step(self) -> None:
         now = time.perf_counter()
         self._step += 1
-        if self._step == 3:  # past the warm-up: a delay is sized against a healthy step
-            self._step_seconds = now - self._last_step_at
-        self._last_step_at = now
+        if self._step >= 3:  # past the warm-up: a delay is sized against the step without it
+            self._step_seconds = max(now - self._last_step_at - self._slept_seconds, 0.0)
+        self._last_step_at, self._slept_seconds = now, 0.0
+
+    def _lose(self, steps: float) -> None:
+        self._slept_seconds = steps * self._step_seconds
+        time.sleep(self._slept_seconds)
 
     def _is_due(self, name: str) -> bool:
         return self._name == name and self._step >= self._start
 
     def in_data(self) -> None:
         if self._name == "slow-data":
-            time.sleep(2 * self._step_seconds)
+            self._lose(2)
 
     def in_forward(self) -> None:
         if self._is_due("oom"):
@@ -40,7 +44,7 @@ class Fault:
 
     def in_optimizer(self) -> None:
         if self._name == "straggler":
-            time.sleep(self._step_seconds)
+            self._lose(1)
 
     def on_loss(self, loss: Tensor) -> Tensor:
         return loss * float("nan") if self._is_due("nan") else loss

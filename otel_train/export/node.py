@@ -48,6 +48,14 @@ def otlp_is_installed(faults: Faults) -> bool:
     return False
 
 
+def loopback_advice(settings: ExportSettings) -> str:
+    """What to add to the line that gives the endpoint's address."""
+    scraped = "prometheus" in settings.exporters
+    if scraped and launch.in_kubernetes() and launch.is_loopback(settings.host):
+        return " On loopback it cannot be scraped: set OTEL_EXPORTER_PROMETHEUS_HOST=0.0.0.0."
+    return ""
+
+
 def directory_for(settings: ExportSettings) -> Path:
     sidecar = files.sidecar_directory(settings)
     with contextlib.suppress(OSError):
@@ -84,7 +92,12 @@ class NodeExport:
     def destinations(self) -> list[str]:
         self._port = seat.published_port(self._directory) or self._port
         urls = [seat.url(self._settings.host, self._port)] if self._port else []
+        if files.has_sidecar(self._directory):  # whose address may not be the one set here
+            return ["the sidecar" + f" on port {self._port}" * bool(urls)]
         return urls + (["OTLP"] if self._push else [])
+
+    def advice(self) -> str:
+        return "" if files.has_sidecar(self._directory) else loopback_advice(self._settings)
 
     def publish(self, snapshot: Snapshot) -> None:
         with self._faults.shield("export", "publishing to the runtime directory"):

@@ -2,34 +2,63 @@ import signal
 
 import pytest
 
+from deploy.generator import rules
 from tests.support.processes import eventually
 
 DEMO = ("-m", "otel_train", "demo")
+# The shipped rules on a shorter clock. Other tests share the cores, hence the wider margins.
+RULES = rules.filled(
+    {
+        "intervalSeconds": 1,
+        "windowSeconds": 6,
+        "stallSeconds": 5,
+        "confirmSeconds": 1,
+        "restartSeconds": 2,
+        "persistSeconds": 4,
+        "stragglerShare": 0.25,
+        "throughputDrop": 0.9,
+    }
+)
 
 
 @pytest.mark.parametrize(
-    ("fault", "words"),
+    ("fault", "words", "alert"),
     [
-        ("straggler", "is slow: it is busy"),
-        ("slow-data", "is slow: it waits for data"),
-        ("hang", "is stuck in forward"),
-        ("nan", "has a loss that is not finite"),
+        ("straggler", "is slow: it is busy", "TrainStraggler"),
+        ("slow-data", "is slow: it waits for data", "TrainInputBound"),
+        ("hang", "is stuck in forward", "TrainStalled"),
+        ("nan", "has a loss that is not finite", "TrainLossNotFinite"),
     ],
 )
-def test_each_fault_is_named_and_ctrl_c_stops_every_rank(node, fault, words):
-    demo = node.python(*DEMO, f"--fault={fault}", "--steps=100000").wait_for(words)
+def test_each_fault_is_named_and_alerted_and_ctrl_c_stops_every_rank(node, fault, words, alert):
+    demo = node.python(*DEMO, f"--fault={fault}", "--steps=100000")
+    prometheus = node.prometheus(rules=RULES)
+    demo.wait_for(words)
     assert next(line for line in demo.out.splitlines() if words in line).startswith("Rank 1 on ")
+    assert eventually(prometheus.alerts_ever_fired) == {(alert, "1")}
     demo.send_signal(signal.SIGINT)
     assert "Traceback" not in demo.finish(130).err
     assert node.scrape().states() == {0: "stopped", 1: "stopped"}
 
 
 def test_an_oom_fails_its_rank_and_reaches_a_real_prometheus(node):
-    query = node.prometheus()
+    query = node.prometheus(rules=RULES)
     demo = node.python(*DEMO, "--fault=oom").finish()
     assert "failed after running out of memory" in demo.out.partition("Rank 1 on ")[2]
     eventually(lambda: query("train_device_ooms_total") == {"1": 1})
     assert query('train_run_state{state="failed",rank="1"}') == {"1": 1}
+    eventually(lambda: len(query.alerts_ever_fired()) > 1)
+    assert query.alerts_ever_fired() == {("TrainOutOfMemory", "1"), ("TrainRankFailed", "1")}
+
+
+def test_a_healthy_demo_fires_no_alert_while_it_runs_or_once_it_is_stopped(node):
+    demo = node.python(*DEMO, "--steps=100000")
+    query = node.prometheus(rules=RULES)
+    # For longer than a window and the longest wait together.
+    eventually(lambda: query("count_over_time(run:train_busy_time:max_excess[1h]) > 11"))
+    demo.send_signal(signal.SIGINT)
+    eventually(lambda: query("max_over_time(run:train_status:code[4s]) == 1"))
+    assert query.alerts_ever_fired() == set()
 
 
 def test_pipeline_and_tensor_parallelism(node):

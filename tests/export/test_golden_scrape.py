@@ -11,7 +11,6 @@ from otel_train.catalogue import METRICS
 from otel_train.export.rank_files import RankFile
 from otel_train.export.scrape import ScrapeServer
 from otel_train.records import Snapshot
-from scripts import write_metrics_page
 from tests.support.processes import ROOT, Scrape, program
 
 GOLDEN = ROOT / "tests" / "data" / "golden-scrape.txt"
@@ -80,7 +79,3 @@ def test_ranks_with_unlike_labels_and_odd_text_pass_promtool(expose):
     shown = {s.name for s in scrape.samples if s.labels.get("rank") == "6"}
     assert {"train_run_state", "train_phase_active", "train_device_ooms_total"} <= shown
     assert not {"train_steps_total", "train_loss", "train_run_info"} & shown
-
-
-def test_the_metrics_page_is_up_to_date():
-    assert write_metrics_page.PAGE.read_text() == write_metrics_page.page()

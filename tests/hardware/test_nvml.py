@@ -1,12 +1,8 @@
 """The real pynvml over a C stub of the driver's library, in a rank on the simulated device."""
 
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-
-from tests.support.processes import program
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVML is for Linux")
 
@@ -22,14 +18,6 @@ while True:
     train(1)
     time.sleep(0.02)
 """
-
-
-@pytest.fixture(scope="module")
-def driver(tmp_path_factory):
-    folder, source = tmp_path_factory.mktemp("driver"), Path(__file__).with_name("nvml_stub.c")
-    library = folder / "libnvidia-ml.so.1"
-    subprocess.run([program("gcc"), "-shared", "-fPIC", "-o", library, source], check=True)
-    return {"LD_LIBRARY_PATH": folder}
 
 
 def gpu_series(scrape):

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import textwrap
 import time
+import urllib.error
 import urllib.parse
 import urllib.request
 from pathlib import Path
@@ -120,6 +121,49 @@ class Process(subprocess.Popen):
         return self
 
 
+class Prometheus:
+    def __init__(self, node, job, rules=None, seconds=1, binary="prometheus", data=None):
+        folder, port = Path(tempfile.mkdtemp(dir=node.directory)), free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        config = {"global": {"scrape_interval": f"{seconds}s"}, "scrape_configs": [job] * bool(job)}
+        (folder / "config.yml").write_text(json.dumps({**config, "rule_files": ["rules.yml"]}))
+        (folder / "rules.yml").write_text(rules or "groups: []")
+        self.process = node.start(
+            program(binary),
+            f"--config.file={folder}/config.yml",
+            f"--storage.tsdb.path={data or folder / 'data'}",
+            "--storage.tsdb.retention.time=20y",
+            f"--web.listen-address=127.0.0.1:{port}",
+        )
+        eventually(lambda: get(f"{self.url}/-/ready"))
+
+    def api(self, path, **parameters):
+        try:
+            answer = get(f"{self.url}/api/v1/{path}?{urllib.parse.urlencode(parameters)}", 120)
+        except urllib.error.HTTPError as error:
+            raise AssertionError((error.read().decode(), parameters)) from None
+        return json.loads(answer)["data"]
+
+    def query(self, expression, **parameters):
+        result = self.api("query", query=expression, **parameters)["result"]
+        return [(row["metric"], float(row["value"][1])) for row in result]
+
+    def __call__(self, expression):
+        """The values by rank."""
+        return {labels.get("rank"): value for labels, value in self.query(expression)}
+
+    def alerts_ever_fired(self):
+        fired = self.query('max_over_time(ALERTS{alertstate="firing"}[1h])')
+        errors = [
+            (rule["name"], rule["lastError"])
+            for group in self.api("rules")["groups"]
+            for rule in group["rules"]
+            if rule.get("lastError")
+        ]
+        assert not errors
+        return {(labels["alertname"], labels.get("rank")) for labels, _ in fired}
+
+
 class Node:
     def __init__(self, directory, port):
         self.directory = Path(directory)
@@ -163,26 +207,13 @@ class Node:
         launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address]
         return self.python(*launcher, *arguments, **variables)
 
-    def prometheus(self):
-        """Start a Prometheus that scrapes this node, and give its query function."""
-        folder, port = Path(tempfile.mkdtemp(dir=self.directory)), free_port()
-        job = {"job_name": "train", "static_configs": [{"targets": [f"127.0.0.1:{self.port}"]}]}
-        config = {"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}
-        (folder / "config.yml").write_text(json.dumps(config))
-        self.start(
-            program("prometheus"),
-            f"--config.file={folder}/config.yml",
-            f"--storage.tsdb.path={folder}/data",
-            f"--web.listen-address=127.0.0.1:{port}",
-        )
-
-        def query(expression):
-            parameters = urllib.parse.urlencode({"query": expression})
-            answer = json.loads(get(f"http://127.0.0.1:{port}/api/v1/query?{parameters}"))
-            return {r["metric"].get("rank"): float(r["value"][1]) for r in answer["data"]["result"]}
-
-        eventually(lambda: query("up"))
-        return query
+    def prometheus(self, *others, rules=None, seconds=1):
+        """Start a Prometheus that scrapes this node and `others`. `rules` is a file's text."""
+        targets = [f"127.0.0.1:{node.port}" for node in (self, *others)]
+        job = {"job_name": "train", "static_configs": [{"targets": targets}]}
+        server = Prometheus(self, job, rules, seconds)
+        eventually(lambda: server.query("up"), 90 + seconds)
+        return server
 
     def stop_processes(self):
         for process in self._processes:

@@ -1,11 +1,11 @@
-"""Writes the tables of docs/metrics.md from the catalogue. A test fails when they are stale."""
+"""The tables of docs/metrics.md, from the catalogue."""
 
 from pathlib import Path
 
 from otel_train.catalogue import SECTIONS, Metric
 
 PAGE = Path(__file__).parents[1] / "docs" / "metrics.md"
-MARKER = "<!-- Written from otel_train/catalogue.py by scripts/write_metrics_page.py. -->\n"
+MARKER = "<!-- Written from otel_train/catalogue.py by scripts/generate.py. -->\n"
 
 
 def row(metric: Metric) -> str:
@@ -25,7 +25,3 @@ def page() -> str:
         text += f"\n## {title}\n\n| Series | Instrument (unit) | Snapshot field | Meaning |\n"
         text += "|---|---|---|---|\n" + "".join(map(row, metrics))
     return text
-
-
-if __name__ == "__main__":
-    PAGE.write_text(page(), encoding="utf-8")

@@ -1,0 +1,5 @@
+apiVersion: 1
+providers:
+  - name: otel-train
+    type: file
+    options: {path: /etc/otel-train/boards}

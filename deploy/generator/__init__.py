@@ -1,0 +1,1 @@
+"""Makes the Prometheus rules from the metric catalogue. Run scripts/generate.py."""

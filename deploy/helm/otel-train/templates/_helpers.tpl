@@ -1,0 +1,28 @@
+{{- define "otel-train.name" -}}
+{{- $name := contains "otel-train" .Release.Name | ternary .Release.Name (print .Release.Name "-otel-train") }}
+{{- $name | trunc 63 | trimSuffix "-" }}
+{{- end }}
+
+{{/* Takes the root and the labels that make someone select the object. */}}
+{{- define "otel-train.labels" -}}
+{{- $root := first . }}
+{{- $own := dict
+  "app.kubernetes.io/name" "otel-train"
+  "app.kubernetes.io/instance" $root.Release.Name
+  "app.kubernetes.io/managed-by" $root.Release.Service }}
+{{- mergeOverwrite $own (last .) $root.Values.labels | toYaml }}
+{{- end }}
+
+{{/* Takes the root and the name of a selector in a Prometheus object's spec. */}}
+{{- define "otel-train.selected" -}}
+{{- $root := first . }}
+{{- $selector := last . }}
+{{- $labels := dict }}
+{{- if and (not $root.Values.prometheusRelease) ($root.Capabilities.APIVersions.Has "monitoring.coreos.com/v1/Prometheus") }}
+{{- range (lookup "monitoring.coreos.com/v1" "Prometheus" "" "").items }}
+{{- $labels = merge $labels (dig "spec" $selector "matchLabels" dict .) }}
+{{- end }}
+{{- end }}
+{{- $fallback := dict "release" ($root.Values.prometheusRelease | default "kube-prometheus-stack") }}
+{{- include "otel-train.labels" (list $root ($labels | default $fallback)) }}
+{{- end }}

@@ -1,0 +1,1 @@
+"""Makes the Grafana boards from the metric catalogue. Run scripts/generate.py."""

@@ -1,0 +1,148 @@
+"""The board that finds the slow or stuck rank."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from deploy.generator.promql import CURRENT, PROCESS, series
+from deploy.generator.recording import EXCESS, SUSPICION, WORST_EXCESS
+from grafana.generator.board import RANK_LABELS, RANK_LINK, board, status
+from grafana.generator.panels import Column, Panel, Steps, graph, grid, stat, table
+from grafana.generator.queries import each_rank, figure, of_ranks, of_run, one_rank
+from otel_train.rollups import RANKS
+
+_SLOW: Steps = ((None, "transparent"), (0.05, "orange"), (0.1, "red"))
+_AXES = {"dp_rank": "DP", "pp_rank": "PP", "tp_rank": "TP"}
+_NARROW = dict.fromkeys(("Rank", *_AXES.values()), 60)
+_ROW = "rank, host, dp_rank, pp_rank, tp_rank"
+
+
+def _grid() -> Panel:
+    excess = of_ranks(EXCESS)
+    cells = (
+        f"max by (dp_rank, pp_rank) ({excess})"
+        f" and on (dp_rank) topk(12, max by (dp_rank) ({excess}))"
+    )
+    named = (
+        f'label_replace(label_replace({cells}, "DP", "$1", "dp_rank", "(.*)"),'
+        ' "PP", "stage $1", "pp_rank", "(.*)")'
+    )
+    description = (
+        "How much more of the time each replica is busy than the median of its pipeline stage. "
+        "A cell holds its slowest tensor-parallel rank. The twelve slowest replicas are shown."
+    )
+    return grid("Busy time over the stage's median", description, named, _SLOW)
+
+
+def _slowest() -> Panel:
+    info = f"max by ({PROCESS}, local_rank, gpu_uuid) ({of_ranks(series('info'))})"
+    slowest = f"topk(10, {of_ranks(EXCESS)})"
+    return table(
+        "Slowest ranks",
+        "The others wait for a rank for this share of the time. GPU is its place on the host.",
+        {**RANK_LABELS, "local_rank": "GPU", "gpu_uuid": "UUID", **_AXES},
+        [
+            Column(
+                "Excess",
+                f"{slowest} * on ({PROCESS}) group_right (pp_rank, tp_rank) {info}",
+                "percentunit",
+                1,
+                _SLOW,
+            )
+        ],
+        widths={**_NARROW, "GPU": 60, "Excess": 90},
+        links=RANK_LINK,
+    )
+
+
+def _behind() -> Panel:
+    count = each_rank("collectives")
+    lag = f"max by (pp_rank) ({count}) - on (pp_rank) group_right () {count}"
+    # Ranks are ordered by suspicion once the run is overdue, and by their lag until then.
+    score = f"max by (rank, host) ({of_ranks(SUSPICION)}) or max by (rank, host) ({lag}) * 1e-9"
+    chosen = f"and on (rank, host) topk(10, {score})"
+    # irate reads the last two samples. $__rate_interval may hold only one at a 60 s scrape.
+    phase = f"{each_rank('phase')} == 1"
+    return table(
+        "In a hang: who is behind, and where",
+        "The culprit is silent, or works while the others wait, or has started fewer collectives "
+        "than its stage. While the run steps, these differ by chance.",
+        {**RANK_LABELS, **_AXES, "phase": "Phase"},
+        [
+            Column(
+                "Working",
+                f"max by ({_ROW}) (irate({of_ranks(series('busy_seconds'))}[5m])"
+                f" and on ({PROCESS}) {of_ranks(CURRENT)}) {chosen}",
+                "percentunit",
+                0,
+            ),
+            Column("Collectives behind", f"max by ({_ROW}) ({lag}) {chosen}"),
+            Column("Silent for", f"max by ({_ROW}) ({each_rank('age_seconds')}) {chosen}", "s", 0),
+            Column("Step", f"max by ({_ROW}) ({each_rank('global_step')}) {chosen}", "locale"),
+            Column(None, f"max by ({_ROW}, phase) ({phase}) {chosen}"),
+        ],
+        widths=_NARROW,
+        links=RANK_LINK,
+    ).span(24)
+
+
+def build() -> dict[str, Any]:
+    fastest, slowest = figure("tokens_per_second", "max"), figure("tokens_per_second", "min")
+    by_state = of_run(RANKS)
+    down = of_run(RANKS, 'state=~"failed|lost"')
+    panels = [
+        status().span(6),
+        stat(
+            "Ranks failed or lost",
+            "Among those that report.",
+            f"sum({down}) or 0 * sum({by_state})",
+            steps=((None, "green"), (1, "red")),
+        ).span(6),
+        stat(
+            "Time lost to the slowest rank",
+            "How much more of the time it is busy than the median of its stage.",
+            f"max({of_run(WORST_EXCESS)})",
+            "percentunit",
+            steps=((None, "green"), *_SLOW[1:]),
+        )
+        .decimals(1)
+        .span(6),
+        stat(
+            "Token imbalance",
+            "How many fewer tokens the least loaded rank trains on than the most loaded.",
+            f"max(1 - {slowest} / ({fastest} > 0))",
+            "percentunit",
+        )
+        .decimals(1)
+        .span(6),
+        _grid().span(9).height(10),
+        _slowest().span(15).height(10),
+        _behind(),
+        graph(
+            "Busy time over the stage's median",
+            "The run's slowest rank, and the one chosen above.",
+            {"slowest rank": of_run(WORST_EXCESS), "rank $rank": one_rank(EXCESS)},
+            "percentunit",
+        )
+        .axis_soft_min(0)
+        .axis_soft_max(0.1),
+        graph(
+            "Tokens/s of one rank",
+            "A gap means that ranks get unequal batches, and the lighter ones wait.",
+            {
+                "most": fastest,
+                "fewest": slowest,
+                "rank $rank": one_rank(series("tokens_per_second")),
+            },
+            "sishort",
+        ).min(0),
+        graph(
+            "Ranks by state",
+            "Each rank counts once, as its newest process.",
+            {"{{state}}": by_state},
+            colours={"running": "green", "finished": "blue", "failed": "red", "lost": "dark-red"},
+        )
+        .min(0)
+        .decimals(0),
+    ]
+    return board("ranks", "Ranks", "Which rank is slow or stuck, and on which host.", panels)

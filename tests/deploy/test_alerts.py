@@ -1,0 +1,280 @@
+"""The shipped thresholds on made-up runs. Each test lists every alert that ever fires."""
+
+import re
+
+import pytest
+import yaml
+
+from tests.support.processes import ROOT
+from tests.support.promtool import Story
+
+NAN = float("nan")
+EVER_FIRED = 'group without (alertstate) (max_over_time(ALERTS{alertstate="firing"}[1d]))'
+RANK_3 = {"rank": "3", "host": "node-1"}
+
+
+def healthy(**fields):
+    return Story(**fields).wait(7)
+
+
+def hang(story, phase="forward"):
+    story.set(held_in="backward", busy_share=0)
+    return story.set(3, held_in=phase, busy_share=1, collectives_behind=1)
+
+
+def crash(story, state="failed", **fields):
+    story.set(3, state=state, **fields).wait(1 / 6)
+    return story.set(0, 1, 2, state="stopped")
+
+
+def restart(story, size=4, **fields):
+    story.start(size, held_in="startup", has_layout=False, **fields).wait(2)
+    for rank in story.ranks[-size:]:
+        rank.held_in, rank.has_layout = None, True
+    return story
+
+
+def retry_storm(story, per_minute):
+    for _ in range(15):
+        for rank in story.ranks:
+            rank.retries += per_minute * (2 if rank.rank == 3 else 1)
+        story.wait(1)
+    return story
+
+
+def crash_loop(story):
+    for _ in range(4):
+        restart(crash(story).wait(1).remove().wait(1)).wait(1)
+    return story
+
+
+def unreachable(story, minutes):
+    ranks = story.ranks
+    story.remove(2, 3).wait(minutes).ranks = ranks
+    return story
+
+
+def critical(name, summary, **labels):
+    return {"alertname": name, "severity": "critical", "summary": summary, **labels}
+
+
+def warning(name, summary, **labels):
+    return {**critical(name, summary, **labels), "severity": "warning"}
+
+
+def failed(state, words):
+    summary = f"rank 3 on node-1 {words}, and the run has not restarted."
+    return critical("TrainRankFailed", summary, state=state, **RANK_3)
+
+
+OOM = warning("TrainOutOfMemory", "rank 3 on node-1 ran out of memory.", **RANK_3)
+STUCK = critical("TrainStalled", None, **RANK_3)
+
+FAULTS = {
+    "a hang": (
+        lambda: hang(healthy()).wait(8),
+        critical("TrainStalled", "no step for 8m 0s, and rank 3 on node-1 is stuck.", **RANK_3),
+    ),
+    "a long hang": (lambda: hang(healthy()).wait(25), STUCK),
+    "a frozen process": (
+        lambda: healthy().set(held_in="backward", busy_share=0).set(3, frozen=True).wait(8),
+        STUCK,
+    ),
+    "a hang of all ranks alike": (
+        lambda: healthy().set(held_in="backward", busy_share=0).wait(8),
+        critical("TrainStalled", "no step for 8m 0s, and no rank is behind the others."),
+    ),
+    "a hang of the only rank": (
+        lambda: Story().remove().start(1, pp=1).wait(7).set(held_in="forward").wait(8),
+        critical("TrainStalled", None, rank="0", host="node-0"),
+    ),
+    "a start-up that one rank never ends": (
+        lambda: Story(held_in="startup").set(3, has_layout=False).wait(33),
+        STUCK,
+    ),
+    "a checkpoint that never ends": (lambda: hang(healthy(), "checkpoint").wait(33), STUCK),
+    "a crash": (lambda: crash(healthy()).wait(2).remove().wait(6), failed("failed", "failed")),
+    "a crash that takes the others with it": (
+        lambda: crash(healthy()).set(state="failed").wait(1).remove(2, 3).wait(2).remove().wait(9),
+        failed("failed", "failed"),
+    ),
+    "a killed rank for which the others wait": (
+        lambda: healthy().set(held_in="backward").set(3, state="lost").wait(2).remove(3).wait(9),
+        failed("lost", "died without a word"),
+    ),
+    "a crash after a restart": (
+        lambda: crash(restart(crash(healthy()).wait(1).remove()).wait(3)).wait(7),
+        failed("failed", "failed"),
+    ),
+    "a lost node": (
+        lambda: healthy().remove(2, 3).set(held_in="backward").wait(12),
+        critical("TrainRanksMissing", "only 2 of 4 ranks report as running.", world_size="4"),
+    ),
+    "a run that vanishes": (
+        lambda: healthy().remove().wait(7),
+        critical("TrainRunVanished", "no rank reports any more, and none was seen to finish."),
+    ),
+    "a crash loop": (lambda: crash_loop(healthy()), critical("TrainRestartLoop", None)),
+    "a NaN that spreads": (
+        lambda: healthy().set(3, loss_factor=NAN).wait(1 / 6).set(loss_factor=NAN).wait(15),
+        critical(
+            "TrainLossNotFinite", "the loss is not finite, first on rank 3 on node-1.", **RANK_3
+        ),
+    ),
+    "a loss spike": (
+        lambda: healthy().set(3, loss_factor=3).wait(2),
+        warning("TrainLossSpike", None),
+    ),
+    "skipped steps": (
+        lambda: healthy().set(skipped_share=0.5).wait(15),
+        warning("TrainStepsSkipped", "the gradient scaler skips 50% of the steps."),
+    ),
+    "an OOM that is caught": (lambda: healthy().set(3, ooms=1).wait(2), OOM),
+    "an OOM that others follow": (
+        lambda: healthy().set(3, ooms=1).wait(2).set(0, ooms=5).wait(1),
+        OOM,
+    ),
+    "an OOM before the first scrape": (
+        lambda: (
+            (Story(held_in="startup", has_layout=False).set(3, ooms=1).wait(1 / 6))
+            .set(3, state="failed")
+            .wait(2)
+            .remove()
+            .wait(6)
+        ),
+        OOM,
+        failed("failed", "failed"),
+    ),
+    "a retry storm": (
+        lambda: retry_storm(healthy().set(peak_gib=78), 10),
+        warning("TrainAllocatorRetries", None, **RANK_3),
+    ),
+    "full memory": (
+        lambda: healthy().set(peak_gib=77).set(3, peak_gib=78).wait(12),
+        warning(
+            "TrainMemoryNearlyFull",
+            "rank 3 on node-1 has peaked at 97.5% of its device's memory.",
+            **RANK_3,
+        ),
+    ),
+    "a hot card that slows the run": (
+        lambda: (
+            healthy()
+            .set(step_seconds=4, busy_share=0.4)
+            .set(3, throttled="hw_thermal", busy_share=0.9)
+            .wait(15)
+        ),
+        warning("TrainGpuThrottled", None, **RANK_3),
+    ),
+    "an ECC error": (
+        lambda: healthy().set(3, ecc_errors=1).wait(2),
+        warning("TrainGpuEccError", None, **RANK_3),
+    ),
+    "slow data": (
+        lambda: (
+            healthy()
+            .set(step_seconds=4, busy_share=0.4)
+            .set(3, data_share=0.5, busy_share=0.9)
+            .wait(17)
+        ),
+        warning("TrainInputBound", "rank 3 on node-1 waits for data 50% of the time.", **RANK_3),
+    ),
+    "a straggler in a stage of two": (
+        lambda: healthy().set(3, busy_share=0.85).wait(17),
+        warning(
+            "TrainStraggler", "the others wait for rank 3 on node-1 15% of the time.", **RANK_3
+        ),
+    ),
+    "a slowdown of all ranks": (
+        lambda: Story().wait(20).set(step_seconds=4).wait(12),
+        warning("TrainThroughputDrop", "throughput is 50% below its usual value."),
+    ),
+    "no more checkpoints": (
+        lambda: Story().wait(1).set(0, saved_at=60.0).wait(182),
+        warning("TrainCheckpointStale", "no checkpoint for 3h 2m 0s."),
+    ),
+}
+
+QUIET = {
+    "a healthy run": lambda: healthy().wait(20),
+    "a heavier last stage": lambda: Story().set(2, 3, busy_share=0.95).wait(20),
+    "a long start-up": lambda: Story(held_in="startup").wait(25).set(held_in=None).wait(12),
+    "a long eval and a slow step after it": lambda: (
+        healthy().set(held_in="eval").wait(25).set(held_in="forward").wait(3).set(held_in=None)
+    ).wait(5),
+    "a long checkpoint by one rank": lambda: (
+        healthy().set(held_in="forward", busy_share=0).set(0, held_in="checkpoint").wait(20)
+    ),
+    "steps of ten minutes": lambda: (
+        Story(step_seconds=600).wait(11).set(held_in="backward").wait(9)
+    ),
+    "a finished run": lambda: healthy().set(state="finished").wait(1).remove().wait(70),
+    "a finished run whose first node saves at length": lambda: (
+        (healthy().set(2, 3, state="finished").set(0, 1, held_in="checkpoint").wait(2))
+        .remove(2, 3)
+        .wait(15)
+    ),
+    "a stopped run": lambda: healthy().set(state="stopped").wait(1).remove().wait(10),
+    "a restart on the same hosts": lambda: restart(crash(healthy()).wait(1).remove()).wait(15),
+    "a restart on other hosts": lambda: restart(crash(healthy()).wait(1), hosts="spare").wait(15),
+    "a restart after the run vanished": lambda: restart(healthy().remove().wait(3)).wait(15),
+    "an elastic restart on fewer ranks": lambda: restart(
+        crash(healthy()).wait(1), 2, hosts="spare", step_seconds=1
+    ).wait(15),
+    "a few failed scrapes": lambda: unreachable(healthy(), 3).wait(12),
+    "one NaN step": lambda: healthy().set(3, nonfinite=1).wait(10),
+    "figures just under each threshold": lambda: retry_storm(
+        Story(peak_gib=75, skipped_share=0.15, data_share=0.25, saved_at=1.0)
+        .wait(20)
+        .set(step_seconds=2.6)
+        .set(3, busy_share=0.78, loss_factor=1.4),
+        0.5,
+    ),
+    "a moment of throttling": lambda: (
+        healthy().set(3, throttled="sw_thermal").wait(2).set(throttled=None).wait(15)
+    ),
+}
+
+
+def labels_of(alert, namespace="ml"):
+    labels = {name: text for name, text in alert.items() if name != "summary"}
+    return {**labels, "run_id": "llama", "namespace": namespace}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_gives_its_own_alert_once_and_no_other(tmp_path, fault):
+    story, *alerts = FAULTS[fault]
+    wording = [
+        {
+            "alertname": alert["alertname"],
+            "exp_alerts": [
+                {
+                    "exp_labels": labels_of(alert),
+                    "exp_annotations": {"summary": f"Run llama: {alert['summary']}"},
+                }
+            ],
+        }
+        for alert in alerts[-1:]
+        if alert["summary"]
+    ]
+    story().check(tmp_path, [(EVER_FIRED, [(labels_of(a), 1) for a in alerts])], wording)
+
+
+@pytest.mark.parametrize("story", QUIET)
+def test_no_alert_ever_fires(tmp_path, story):
+    rules_ran = "count(count_over_time(run:train_status:code[1d]))"
+    QUIET[story]().check(tmp_path, [(EVER_FIRED, []), (rules_ran, 1)])
+
+
+def test_runs_of_one_name_in_two_namespaces_stay_apart(tmp_path):
+    story = Story().start(hosts="other")
+    story.namespaces = {"other-0": "team", "other-1": "team"}
+    story.wait(7).ranks[3].state = "failed"
+    story.wait(7).check(tmp_path, [(EVER_FIRED, [(labels_of(failed("failed", "")), 1)])])
+
+
+def test_every_alert_is_tested_and_has_a_runbook_section():
+    (group,) = yaml.safe_load((ROOT / "deploy/prometheus/rules.yaml").read_text())["groups"]
+    names = {rule["alert"] for rule in group["rules"] if "alert" in rule}
+    assert names == {alert["alertname"] for _, *alerts in FAULTS.values() for alert in alerts}
+    assert names == set(re.findall(r"(?m)^## (Train\w+)$", (ROOT / "docs/runbook.md").read_text()))

@@ -1,0 +1,126 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from deploy.generator import rules
+from tests.support.boards import BOARDS
+from tests.support.cluster import Cluster
+from tests.support.processes import ROOT, Prometheus, eventually, free_port, fresh_node, program
+
+EXAMPLES = ROOT / "deploy" / "kubernetes"
+
+
+def documents(name):
+    return list(yaml.safe_load_all((EXAMPLES / name).read_text()))
+
+
+def job_set_of(runtime):
+    spec = runtime["spec"]["template"]["spec"]
+    return {**documents("jobset.yaml")[0], "spec": spec}
+
+
+@pytest.fixture(scope="module")
+def machine():
+    with fresh_node() as node:
+        yield node
+
+
+@pytest.fixture(scope="module")
+def cluster(machine):
+    cluster = Cluster(machine)
+    selector = {"matchLabels": {"release": "observability"}}
+    cluster.apply(
+        {
+            "apiVersion": "monitoring.coreos.com/v1",
+            "kind": "Prometheus",
+            "metadata": {"name": "main"},
+            "spec": {"podMonitorSelector": selector, "ruleSelector": selector},
+        }
+    )
+    cluster.helm("install", "otel-train", rules.CHART)
+    # The API server then warns of any pod that is not locked down, and a warning fails.
+    cluster.kubectl("label", "namespace/default", "pod-security.kubernetes.io/warn=restricted")
+    yield cluster
+    cluster.stop()
+
+
+def test_the_chart_installs_with_the_labels_that_the_clusters_prometheus_selects(cluster):
+    for kind in ("podmonitors", "prometheusrules"):
+        assert len(cluster.items(kind, "-l", "release=observability")) == 1
+    maps = cluster.items("configmaps", "-l", "grafana_dashboard=1")
+    boards = {name: json.loads(text) for item in maps for name, text in item["data"].items()}
+    assert boards == {f"otel-train-{name}.json": board for name, board in BOARDS.items()}
+
+
+def test_the_job_and_the_network_policy_are_valid(cluster):
+    for document in documents("job.yaml") + documents("networkpolicy.yaml"):
+        assert "dry run" in cluster.apply(document, "--dry-run=server")
+
+
+@pytest.mark.crds
+@pytest.mark.skipif(not os.environ.get("K8S_CRDS"), reason="K8S_CRDS names no folder of schemas")
+def test_the_custom_resources_fit_their_operators_schemas(cluster):
+    runtime, train_job = documents("trainjob.yaml")
+    monitor, rule = (cluster.items(kind)[0] for kind in ("podmonitors", "prometheusrules"))
+    checked = [*documents("jobset.yaml"), job_set_of(runtime), train_job]
+    checked += [{**item, "metadata": {"name": "copy"}} for item in (monitor, rule)]
+    if "trainingruntimes" in cluster.kubectl("get", "crd"):
+        checked.append(runtime)
+    for document in checked:
+        assert "dry run" in cluster.apply(document, "--dry-run=server")
+        misspelt = {**document, "spec": {**document["spec"], "misspelt": 1}}
+        assert "misspelt" in cluster.apply(misspelt, "--dry-run=server", code=1)
+
+
+def test_the_pods_of_the_job_set_and_the_train_job_are_valid_and_locked_down(cluster):
+    for job_set in (documents("jobset.yaml")[0], job_set_of(documents("trainjob.yaml")[0])):
+        pod = job_set["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]
+        document = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}, **pod}
+        assert "dry run" in cluster.apply(document, "--dry-run=server")
+
+
+def test_prometheus_discovers_the_jobs_ranks_and_sees_them_finish(cluster, machine):
+    # Debian's Prometheus is built without Kubernetes discovery; conda-forge's has it.
+    beside = Path(program("kube-apiserver")).with_name("prometheus")
+    binary = str(beside) if shutil.which(beside) else "prometheus"
+    for document in documents("job.yaml"):
+        cluster.apply(document)
+    (endpoint,) = cluster.items("podmonitors")[0]["spec"]["podMetricsEndpoints"]
+    # What the operator makes of the PodMonitor.
+    discovery = {"role": "pod", "kubeconfig_file": str(cluster.config)}
+    port = ["__meta_kubernetes_pod_container_port_name"]
+    job = {
+        "job_name": "default/otel-train",
+        "metrics_path": endpoint["path"],
+        "kubernetes_sd_configs": [discovery],
+        "relabel_configs": [
+            {"action": "keep", "source_labels": port, "regex": endpoint["port"]},
+            {"source_labels": ["__meta_kubernetes_namespace"], "target_label": "namespace"},
+            {"source_labels": ["__meta_kubernetes_pod_name"], "target_label": "pod"},
+        ],
+    }
+    (group,) = cluster.items("prometheusrules")[0]["spec"]["groups"]
+    installed = yaml.safe_dump({"groups": [{**group, "interval": "1s"}]})
+    prometheus = Prometheus(machine, job, installed, binary=binary)
+    pods = eventually(lambda: len(found := cluster.items("pods")) == 2 and found)
+    # There is no cluster DNS.
+    meeting = {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": free_port()}
+    subnet = f"127.{1 + os.getpid() % 250}.0"
+    containers = [
+        container
+        for number, pod in enumerate(pods, 2)
+        for container in cluster.run_pod(pod, f"{subnet}.{number}", "--steps=5", **meeting)
+    ]
+    for container in containers:
+        container.finish()
+
+    steps = 'train_steps_total{namespace="default", run_id="demo"}'
+    eventually(lambda: prometheus(steps) == dict.fromkeys("0123", 5), 30)
+    assert len({labels["pod"] for labels, _ in prometheus.query(steps)}) == 2
+    eventually(lambda: prometheus('run:train_ranks:count{state="finished"}') == {None: 4}, 30)
+    eventually(lambda: prometheus('run:train_status:code{run_id="demo"}') == {None: 0}, 30)
+    assert prometheus.alerts_ever_fired() == set()

@@ -1,0 +1,99 @@
+"""The boards' queries against a real Prometheus that scrapes a real DP2 x PP2 job.
+
+With BOARDS_SCRAPE_SECONDS=60 it runs at a cluster's pace and with the shipped window, for a
+quarter of an hour.
+"""
+
+import json
+import os
+from statistics import fmean
+
+import pytest
+
+from deploy.generator import rules
+from tests.support.boards import TARGETS, ask, expression_of, interpolate
+from tests.support.processes import ROOT, eventually, fresh_node
+
+SCRAPE = int(os.environ.get("BOARDS_SCRAPE_SECONDS", "1"))
+PATIENCE = 90 + 8 * SCRAPE
+RUN = 'a "b" c.d\\e'
+# 6 N + 12 x layers x width x length, for four blocks of width 128 and a head of 256.
+TOKEN_FLOPS = 6 * (4 * 12 * 128**2 + 128 * 256) + 12 * 4 * 128 * 32
+
+
+@pytest.mark.timeout(420 + 30 * SCRAPE)
+def test_every_query_has_data_and_the_headlines_are_right_after_a_move_to_another_host(driver):
+    with fresh_node() as first, fresh_node() as second:
+
+        def launch(node, host, step, restarts):
+            script = ROOT / "tests" / "jobs" / "boards.py"
+            variables = {**node.variables, **driver, "SLURM_RESTART_COUNT": restarts}
+            return node.torchrun(4, script, node.directory, host, step, **variables)
+
+        def rows(board, title, kind="stat", column=0):
+            expression = expression_of(board, title, kind, column)
+            return prometheus.query(interpolate(expression, RUN, None, 3600, SCRAPE))
+
+        def value(*panel):
+            found = rows(*panel)
+            assert len(found) <= 1, found
+            return found[0][1] if found else None
+
+        job = launch(first, "old", 0, 0)
+        thresholds = {"intervalSeconds": max(SCRAPE // 2, 1), "windowSeconds": 5 * SCRAPE}
+        prometheus = first.prometheus(second, rules=rules.filled(thresholds), seconds=SCRAPE)
+        eventually(lambda: value("run", "Tokens/s") or job.poll(), PATIENCE)
+        assert job.poll() is None, job.err
+        job.terminate()
+        job = launch(second, "new", 1000, 1)
+        eventually(lambda: (value("run", "Step") or 0) > 1010 or job.poll(), PATIENCE)
+        assert job.poll() is None, job.err
+
+        empty = list(TARGETS)
+
+        def all_have_answered():
+            # Rank 1 is the slow one, and rank 2 has the OOMs.
+            empty[:] = [
+                (board, panel, target)
+                for board, panel, target in empty
+                if not any(ask(prometheus, target, RUN, rank, 600, SCRAPE) for rank in (None, 1))
+            ]
+            return not empty
+
+        try:
+            eventually(all_have_answered, 20 + 6 * SCRAPE)
+        finally:
+            assert not [(board, panel["title"], target["refId"]) for board, panel, target in empty]
+        eventually(lambda: rows("ranks", "Slowest ranks", "table"), PATIENCE)
+        slowest = max(rows("ranks", "Slowest ranks", "table"), key=lambda row: row[1])[0]
+        assert [slowest[name] for name in ("rank", "host", "local_rank")] == ["1", "new", "1"]
+        assert slowest["gpu_uuid"].endswith("01")
+
+        (second.directory / "hold").touch()
+        eventually(lambda: value("run", "Status") == 4, PATIENCE)
+        eventually(lambda: value("run", "Since last step") > 2 + 2 * SCRAPE, PATIENCE)
+        seen = [json.loads((second.directory / f"{rank}.json").read_text()) for rank in range(4)]
+        step, ends = seen[0]["step"], seen[0]["ends"]
+        step_seconds = (ends[-1] - ends[0]) / (len(ends) - 1)
+        tokens_per_second = 2 * 2 * 32 / step_seconds
+
+        def close(expected):
+            return pytest.approx(expected, rel=0.1)
+
+        assert value("run", "Step") == step
+        loss = fmean(seen[2]["losses"] + seen[3]["losses"])
+        assert value("run", "Loss") == pytest.approx(loss, rel=1e-5)
+        assert value("run", "Tokens/s") == value("runs", "Tokens/s") == close(tokens_per_second)
+        assert value("run", "MFU") == close(tokens_per_second * TOKEN_FLOPS / 4e9)
+        assert value("run", "ETA") == close((50_000 - step) * step_seconds)
+        assert value("run", "Restarts") == 1
+        ((labels, _),) = rows("run", "Ranks running")
+        assert (labels["running"], labels["world_size"]) == ("4", "4")
+        assert value("runs", "Ranks running") == 4
+        assert value("runs", "Runs", "table", 3) == step / 50_000
+        assert value("run", "Custom scalars", "timeseries") == 1.5
+        assert value("memory", "Fullest device") == 0.5
+        assert value("memory", "OOMs") == seen[2]["ooms"]
+        assert value("memory", "Hottest GPU") == 64
+        # The old host's ranks are still on show, and have no part in any of this.
+        assert SCRAPE > 1 or set(first.scrape().states().values()) == {"stopped"}

@@ -1,0 +1,172 @@
+"""Made-up ranks whose snapshots move as real ones do, for jobs too large or too long to run."""
+
+import math
+import random
+from dataclasses import dataclass, field
+
+from otel_train.records import PHASES, Snapshot
+
+GIB = 2**30
+TOKENS_PER_STEP = 16_384
+TOKEN_FLOPS = 48e9
+PEAK_FLOPS = 989e12
+REASONS = ("power_cap", "hw_slowdown", "sw_thermal", "hw_thermal", "power_brake")
+
+
+@dataclass
+class Rank:
+    """Set its fields between calls of `advance` to stage a fault."""
+
+    rank: int
+    world_size: int
+    started: float
+    host: str
+    run_id: str = "llama"
+    pp: int = 2
+    tp: int = 1
+    first_step: int = 0
+    restarts: int = 0
+
+    state: str = "running"
+    has_layout: bool = True
+    # The phase that it stays in, ending no step.
+    held_in: str | None = None
+    frozen: bool = False
+    step_seconds: float = 2.0
+    busy_share: float = 0.7
+    data_share: float = 0.02
+    skipped_share: float = 0.0
+    loss_factor: float = 1.0
+    noise: float = 0.0
+    collectives_behind: int = 0
+    peak_gib: float = 60.0
+    throttled: str | None = None
+    celsius: float = 65.0
+    ooms: int = 0
+    retries: int = 0
+    ecc_errors: int = 0
+    saved_at: float | None = None
+
+    steps: float = 0.0
+    skipped: float = 0.0
+    nonfinite: float = 0.0
+    busy: float = 0.0
+    stepped_at: float | None = None
+    phases: dict = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
+
+    @property
+    def published_at(self):
+        return self.started + sum(self.phases.values())
+
+    def advance(self, now):
+        seconds = now - self.published_at
+        if self.state != "running" or self.frozen or seconds <= 0:
+            return
+        if self.held_in in (None, "forward", "backward"):
+            self.busy += seconds * self.busy_share * self._wobble(0.02)
+        if self.held_in:
+            self.phases[self.held_in] += seconds
+            return
+        steps, working = seconds / self.step_seconds, seconds * (1 - self.data_share)
+        self.steps += steps
+        self.skipped += steps * self.skipped_share
+        self.nonfinite += steps * math.isnan(self.loss_factor)
+        self.stepped_at = now
+        self.phases["data"] += seconds - working
+        for phase, share in (("forward", 0.3), ("backward", 0.6), ("optimizer", 0.1)):
+            self.phases[phase] += working * share
+
+    def _wobble(self, size):
+        return 1 + self.noise * size * random.uniform(-1, 1)
+
+    def snapshot(self, now):
+        dp = self.world_size // (self.pp * self.tp)
+        stage = self.rank // (dp * self.tp)
+        axes = {"dp": self.rank // self.tp % dp, "pp": stage, "tp": self.rank % self.tp}
+        sizes = {"dp": dp, "pp": self.pp, "tp": self.tp}
+        labels = {"run_id": self.run_id, "host": self.host, "rank": str(self.rank)}
+        if self.has_layout:
+            labels |= {f"{axis}_rank": str(place) for axis, place in axes.items()}
+        steps, peak = int(self.steps), int(self.peak_gib * GIB)
+        loss = (2 + 6 / (1 + self.first_step + steps) ** 0.3) * self.loss_factor
+        has_loss = steps and stage == self.pp - 1
+        finite = has_loss and not math.isnan(loss)
+        return Snapshot(
+            labels=labels,
+            info={
+                "world_size": str(self.world_size),
+                **{f"{axis}_size": str(size) for axis, size in sizes.items()},
+                "local_rank": str(self.rank % 8),
+                "model": "Llama",
+                "device": "NVIDIA H100 80GB HBM3",
+                "gpu_uuid": f"GPU-{self.rank:08x}-0000-4000-8000-000000000000",
+            },
+            layout_settled=self.has_layout,
+            state=self.state,
+            start_time=self.started,
+            restarts=self.restarts,
+            steps=steps,
+            skipped_steps=int(self.skipped),
+            nonfinite_steps=int(self.nonfinite) if has_loss else 0,
+            global_step=self.first_step + steps,
+            target_steps=100_000,
+            last_step_time=self.stepped_at,
+            last_checkpoint_time=self.saved_at,
+            phase=(self.held_in or "backward") if self.state == "running" else None,
+            phase_seconds=dict(self.phases),
+            busy_seconds=self.busy,
+            collectives=40 * steps + 5 - self.collectives_behind,
+            gc_seconds=steps * 1e-3,
+            loss=loss * self._wobble(0.02) if finite else None,
+            loss_mean=loss if finite else None,
+            loss_max=loss * 1.05 if finite else None,
+            allocated_bytes=peak - 2 * GIB,
+            reserved_bytes=peak + GIB,
+            capacity_bytes=80 * GIB,
+            peak_allocated_bytes=peak,
+            peak_active_bytes=peak,
+            peak_reserved_bytes=peak + GIB,
+            ooms=self.ooms,
+            alloc_retries=self.retries,
+            resident_bytes=int(9 * GIB * self._wobble(0.01)),
+            gpu_power_watts=640 * self._wobble(0.05),
+            gpu_power_limit_watts=700,
+            gpu_energy_joules=640 * (self.published_at - self.started),
+            gpu_temperature_celsius=round(self.celsius * self._wobble(0.05)),
+            gpu_utilization=0.99,
+            gpu_sm_clock_hertz=1.1e9 if self.throttled else 1.98e9,
+            gpu_throttled={r: float(r in ("power_cap", self.throttled)) for r in REASONS},
+            gpu_ecc_errors=self.ecc_errors,
+            errors=dict.fromkeys(("capture", "flops", "device", "values", "export"), 0),
+            telemetry_seconds=steps * 1e-3,
+            age_seconds=now - self.published_at,
+            **(self._from_steps(steps) if steps else {}),
+        )
+
+    def _from_steps(self, steps):
+        rate = TOKENS_PER_STEP / self.step_seconds * self._wobble(0.01)
+        return {
+            "step_seconds": self.step_seconds,
+            "max_step_seconds": self.step_seconds * 1.1,
+            "grad_norm": 0.8 * self._wobble(0.05),
+            "grad_norm_max": 1.1,
+            "learning_rates": {"0": 3e-4 * min((self.first_step + steps) / 2000, 1)},
+            "loss_scale": 65536,
+            "tokens": steps * TOKENS_PER_STEP,
+            "padding_tokens": steps * TOKENS_PER_STEP // 8,
+            "label_tokens": steps * TOKENS_PER_STEP // 2,
+            "samples": 2 * steps,
+            "flops": steps * TOKENS_PER_STEP * TOKEN_FLOPS,
+            "tokens_per_second": rate,
+            "flops_per_second": rate * TOKEN_FLOPS,
+            "peak_flops": PEAK_FLOPS,
+            "mfu": rate * TOKEN_FLOPS / PEAK_FLOPS,
+            "parameters": 8e9 / self.pp,
+            "trainable_parameters": 8e9 / self.pp,
+            "token_flops": TOKEN_FLOPS / self.pp,
+            "custom": {"eval/loss": 2.1 + 6 / (1 + self.first_step + steps // 200 * 200) ** 0.3},
+        }
+
+
+def job(size, started, per_host=2, hosts="node", **fields):
+    return [Rank(n, size, started, f"{hosts}-{n // per_host}", **fields) for n in range(size)]

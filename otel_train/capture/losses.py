@@ -26,8 +26,9 @@ class Loss:
     def __init__(self) -> None:
         self.terms: list[tuple[Scalar, Scalar]] = []  # value and weight
         self.scale: Scalar = None
-        # A trainer gave its own unscaled losses, so those that reach backward are ignored.
+        # A trainer gave its own losses, so those that reach backward are ignored.
         self.declared = False
+        self.unscaled = False
         # If there are any, the terms are a sum over this many tokens.
         self.token_counts: list[Scalar] = []
 
@@ -38,7 +39,7 @@ class Loss:
             if number is None or factor is None:
                 return None
             total += number * factor
-        scale = 1.0 if self.declared or self.scale is None else value_of(self.scale)
+        scale = 1.0 if self.unscaled or self.scale is None else value_of(self.scale)
         if self.token_counts:
             counts = [value_of(count) for count in self.token_counts]
             scale = None if None in counts else sum(filter(None, counts))
@@ -68,10 +69,11 @@ class Losses:
         elif self._scale is None and scale is not None:
             self._scale = self._recorder.stage(scale)
 
-    def declare(self, value: Any, weight: float) -> None:
+    def declare(self, value: Any, weight: float, *, unscaled: bool = True) -> None:
         if not self.loss.declared:
             self.loss.declared, self.loss.terms = True, []
         if value is not None:
+            self.loss.unscaled = unscaled
             self._add(value, weight)
 
     def discard(self) -> None:

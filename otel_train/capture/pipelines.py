@@ -106,7 +106,9 @@ class Pipelines:
             if self._loss_reduction is not None:
                 averages = self._loss_reduction == "mean"
             if getattr(loss, "numel", lambda: 0)() == 1:
-                self._parts.losses.declare(loss, 1 / schedule._n_microbatches if averages else 1)
+                weight = 1 / schedule._n_microbatches if averages else 1
+                # A gradient scaler can only have been applied inside the loss function.
+                self._parts.losses.declare(loss, weight, unscaled=False)
 
     def _backward(self, args: Args, kwargs: Kwargs) -> Any:
         return self._parts.losses.begin((), {}) if self._running and not self._evaluating else None

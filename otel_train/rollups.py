@@ -36,6 +36,11 @@ class Rollup:
         return BY_FIELD[self.field]
 
     @property
+    def needs_every_rank(self) -> bool:
+        """A rate summed over some of the ranks is not the run's."""
+        return (self.field, self.operation) == ("tokens_per_second", "sum")
+
+    @property
     def name(self) -> str:
         return f"run:{self.metric.prometheus_name}:{self.operation}"
 
@@ -86,6 +91,10 @@ GOODPUT = "run:train_goodput:ratio"
 PHASE_SHARE = "run:train_phase_time:ratio"
 PADDING_SHARE = "run:train_padding_tokens:ratio"
 SKIPPED_SHARE = "run:train_skipped_steps:ratio"
+IDLE = "run:train_idle_seconds:current"
+# Every rank's newest process, with its `state`. The value is its start time.
+CURRENT = "rank:train_run_start_time_seconds:current"
+FULLEST = "rank:train_device_memory:top_ratio"
 INFO_LABELS = ("world_size", "dp_size", "pp_size", "tp_size", "model", "device")
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from deploy.generator import recording
 from deploy.generator.promql import (
-    CURRENT,
     PROCESS,
     RUN,
     WINDOW,
@@ -16,8 +15,8 @@ from deploy.generator.promql import (
     series,
     status_is,
 )
-from deploy.generator.recording import IDLE, OPEN_END, RISES, START
-from otel_train.rollups import INFO, RANKS, SKIPPED_SHARE, Status, rollup
+from deploy.generator.recording import OPEN_END, RISES, START
+from otel_train.rollups import CURRENT, FULLEST, IDLE, INFO, RANKS, SKIPPED_SHARE, Status, rollup
 
 _RANK = "rank {{ $labels.rank }} on {{ $labels.host }}"
 _PERCENT = "{{ $value | humanizePercentage }}"
@@ -170,7 +169,7 @@ ALERTS = (
     ),
     _rank_alert(
         "TrainMemoryNearlyFull",
-        f"{recording.FULLEST} > ${{memoryShare}}",
+        f"{FULLEST} > ${{memoryShare}}",
         _unless_explained_by("TrainOutOfMemory", "TrainAllocatorRetries"),
         f"{_RANK} has peaked at {_PERCENT} of its device's memory.",
         "persistSeconds",

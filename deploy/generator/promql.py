@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from otel_train.catalogue import BY_FIELD
-from otel_train.rollups import STATUS, Status
+from otel_train.rollups import CURRENT, STATUS, Status
 
 RUN = "namespace, run_id${keepLabels}"
 # `dp_rank` tells a process's series from those that it published before it knew its layout.
 PROCESS = "run_id, rank, dp_rank, host, namespace, job, instance"
 WINDOW = "${windowSeconds}s"
 
-# Every rank's newest process, with its `state`. The value is its start time.
-CURRENT = "rank:train_run_start_time_seconds:current"
 RUNNING = CURRENT + '{state="running"}'
 
 

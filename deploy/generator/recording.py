@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from deploy.generator.promql import (
-    CURRENT,
     PROCESS,
     RUN,
     RUNNING,
@@ -18,7 +17,7 @@ from deploy.generator.promql import (
 )
 from otel_train import rollups
 from otel_train.records import PAUSE_PHASES, STEP_PHASES
-from otel_train.rollups import INFO, RANKS, ROLLUPS, STATUS, Status, rollup
+from otel_train.rollups import CURRENT, FULLEST, IDLE, INFO, RANKS, ROLLUPS, STATUS, Status, rollup
 
 Rules = Iterator[tuple[str, str]]
 
@@ -31,13 +30,11 @@ COMPLETE = "run:train_ranks:complete"
 END = "run:train_end_timestamp_seconds:first"
 OPEN_END = "run:train_end_timestamp_seconds:open"
 PAUSED = "run:train_phase_active:paused"
-IDLE = "run:train_idle_seconds:current"
 BUSY = "rank:train_busy_time:ratio"
 EXCESS = "rank:train_busy_time:excess"
 WORST_EXCESS = "run:train_busy_time:max_excess"
 SUSPICION = "rank:train_stall:suspicion"
 THROTTLED = "rank:train_gpu_throttled:active"
-FULLEST = "rank:train_device_memory:top_ratio"
 # Field -> the ten ranks whose counter rose most in the window.
 RISES = {
     field: f"rank:{series(field).removesuffix('_total')}:top_increase"
@@ -89,8 +86,7 @@ def _rollups() -> Rules:
         labels = RUN + (f", {entry.metric.by}" if entry.metric.by else "")
         ranks = running(name) if entry.running_only else current(name)
         ranks = CURRENT if entry.field == "start_time" else ranks
-        # A sum over some of the ranks is not the run's.
-        whole = f" and on ({RUN}) {COMPLETE}" * (entry.name == rollup("tokens_per_second", "sum"))
+        whole = f" and on ({RUN}) {COMPLETE}" * entry.needs_every_rank
         yield entry.name, f"{entry.operation} by ({labels}) ({ranks}){whole}"
 
 

@@ -11,10 +11,9 @@ from grafana_foundation_sdk.builders import table as tables
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models import dashboard as model
 
-from deploy.generator.promql import CURRENT
 from grafana.generator import queries
 from grafana.generator.panels import SOURCE, STATUS_NAMES, Column, Panel, stat, table
-from otel_train.rollups import STATUS
+from otel_train.rollups import CURRENT, STATUS
 
 TAG = "otel-train"
 RANK_LABELS = {"rank": "Rank", "host": "Host"}
@@ -82,6 +81,8 @@ def board(name: str, title: str, description: str, panels: Iterable[Panel]) -> d
     for variable in result["templating"]["list"]:
         for key in ("auto", "auto_min", "auto_count"):
             del variable[key]
+    for drawn in result["panels"]:
+        drawn["options"].pop("footer", None)  # which Grafana's table no longer has
     del result["links"][0]["placement"]
     return result
 

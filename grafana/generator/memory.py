@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from deploy.generator.promql import PROCESS, series
-from deploy.generator.recording import FULLEST, RISES, THROTTLED
+from deploy.generator.recording import RISES, THROTTLED
 from grafana.generator.board import RANK_LABELS, RANK_LINK, board
 from grafana.generator.panels import Column, Panel, Steps, graph, stat, table
 from grafana.generator.queries import each_rank, figure, last, of_ranks, of_run, one_rank
+from otel_train.rollups import FULLEST
 
 _FULL: Steps = ((None, "transparent"), (0.9, "orange"), (0.95, "red"))
 _ANY: Steps = ((None, "green"), (1, "red"))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from deploy.generator.promql import CURRENT, PROCESS, series
+from deploy.generator.promql import PROCESS, series
 from deploy.generator.recording import EXCESS, SUSPICION, WORST_EXCESS
 from grafana.generator.board import RANK_LABELS, RANK_LINK, board, status
 from grafana.generator.panels import Column, Panel, Steps, graph, grid, stat, table
 from grafana.generator.queries import each_rank, figure, of_ranks, of_run, one_rank
-from otel_train.rollups import RANKS
+from otel_train.rollups import CURRENT, RANKS
 
 _SLOW: Steps = ((None, "transparent"), (0.05, "orange"), (0.1, "red"))
 _AXES = {"dp_rank": "DP", "pp_rank": "PP", "tp_rank": "TP"}
@@ -21,7 +21,7 @@ def _grid() -> Panel:
     excess = of_ranks(EXCESS)
     cells = (
         f"max by (dp_rank, pp_rank) ({excess})"
-        f" and on (dp_rank) topk(12, max by (dp_rank) ({excess}))"
+        f" and on (dp_rank) topk(8, max by (dp_rank) ({excess}))"
     )
     named = (
         f'label_replace(label_replace({cells}, "DP", "$1", "dp_rank", "(.*)"),'
@@ -29,7 +29,7 @@ def _grid() -> Panel:
     )
     description = (
         "How much more of the time each replica is busy than the median of its pipeline stage. "
-        "A cell holds its slowest tensor-parallel rank. The twelve slowest replicas are shown."
+        "A cell holds its slowest tensor-parallel rank. The eight slowest replicas are shown."
     )
     return grid("Busy time over the stage's median", description, named, _SLOW)
 
@@ -50,7 +50,7 @@ def _slowest() -> Panel:
                 _SLOW,
             )
         ],
-        widths={**_NARROW, "GPU": 60, "Excess": 90},
+        widths={**_NARROW, "GPU": 60, "UUID": 360, "Excess": 90},
         links=RANK_LINK,
     )
 
@@ -58,32 +58,45 @@ def _slowest() -> Panel:
 def _behind() -> Panel:
     count = each_rank("collectives")
     lag = f"max by (pp_rank) ({count}) - on (pp_rank) group_right () {count}"
-    # Ranks are ordered by suspicion once the run is overdue, and by their lag until then.
-    score = f"max by (rank, host) ({of_ranks(SUSPICION)}) or max by (rank, host) ({lag}) * 1e-9"
-    chosen = f"and on (rank, host) topk(10, {score})"
+    # Only while the run is overdue. As it steps, ranks differ by when they were scraped.
+    score = f"topk(10, max by (rank, host) ({of_ranks(SUSPICION)}))"
+    everyone = f"group by ({_ROW}) ({of_ranks(CURRENT)})"
+    chosen = f"and on (rank, host) {score}"
     # irate reads the last two samples. $__rate_interval may hold only one at a 60 s scrape.
     phase = f"{each_rank('phase')} == 1"
-    return table(
-        "In a hang: who is behind, and where",
-        "The culprit is silent, or works while the others wait, or has started fewer collectives "
-        "than its stage. While the run steps, these differ by chance.",
-        {**RANK_LABELS, **_AXES, "phase": "Phase"},
-        [
-            Column(
-                "Working",
-                f"max by ({_ROW}) (irate({of_ranks(series('busy_seconds'))}[5m])"
-                f" and on ({PROCESS}) {of_ranks(CURRENT)}) {chosen}",
-                "percentunit",
-                0,
-            ),
-            Column("Collectives behind", f"max by ({_ROW}) ({lag}) {chosen}"),
-            Column("Silent for", f"max by ({_ROW}) ({each_rank('age_seconds')}) {chosen}", "s", 0),
-            Column("Step", f"max by ({_ROW}) ({each_rank('global_step')}) {chosen}", "locale"),
-            Column(None, f"max by ({_ROW}, phase) ({phase}) {chosen}"),
-        ],
-        widths=_NARROW,
-        links=RANK_LINK,
-    ).span(24)
+    return (
+        table(
+            "In a hang: who is behind, and where",
+            "Suspicion counts 4 for silence, 2 for working while the others wait, and 1 for fewer "
+            "collectives than the rank's stage.",
+            {**RANK_LABELS, **_AXES, "phase": "Phase"},
+            [
+                Column(
+                    "Suspicion",
+                    f"{everyone} * on (rank, host) group_left () {score}",
+                    steps=((None, "transparent"), (1, "orange"), (2, "red")),
+                ),
+                Column(
+                    "Working",
+                    f"max by ({_ROW}) (irate({of_ranks(series('busy_seconds'))}[5m])"
+                    f" and on ({PROCESS}) {of_ranks(CURRENT)}) {chosen}",
+                    "percentunit",
+                    0,
+                ),
+                Column("Collectives behind", f"max by ({_ROW}) ({lag}) {chosen}"),
+                Column(
+                    "Silent for", f"max by ({_ROW}) ({each_rank('age_seconds')}) {chosen}", "s", 0
+                ),
+                Column("Step", f"max by ({_ROW}) ({each_rank('global_step')}) {chosen}", "locale"),
+                Column(None, f"max by ({_ROW}, phase) ({phase}) {chosen}"),
+            ],
+            absent="No step is overdue",
+            widths=_NARROW,
+            links=RANK_LINK,
+        )
+        .span(24)
+        .height(7)
+    )
 
 
 def build() -> dict[str, Any]:

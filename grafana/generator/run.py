@@ -7,7 +7,6 @@ from typing import Any
 from grafana_foundation_sdk.builders.common import StackingConfig
 from grafana_foundation_sdk.models.common import BigValueTextMode, StackingMode
 
-from deploy.generator.recording import IDLE
 from grafana.generator.board import alerts, board, status
 from grafana.generator.panels import Panel, graph, stat
 from grafana.generator.queries import RUN, figure, last, of_run
@@ -36,7 +35,10 @@ def _headlines() -> list[Panel]:
     return [
         status(),
         stat(
-            "Since last step", "The time since any rank ended a step.", f"max({of_run(IDLE)})", "s"
+            "Since last step",
+            "The time since any rank ended a step.",
+            f"max({of_run(rollups.IDLE)})",
+            "s",
         ).decimals(0),
         stat("Step", "The global step, counted across resumes.", f"max({step})", "locale"),
         stat(

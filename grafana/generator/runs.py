@@ -30,7 +30,7 @@ def build() -> dict[str, Any]:
         {"run_id": "Run", "namespace": "Namespace"},
         [
             Column("Status", _row(last(status)), mapping=STATUS_NAMES),
-            Column("Ranks", _row(running)),
+            Column("Ranks running", f"{_row(running)} or 0 * {_row(status)}"),
             Column("Step", _row(step), "locale"),
             Column(
                 "Progress",

@@ -9,10 +9,18 @@ const here = import.meta.dirname;
 const PAGE = '<!doctype html><meta charset="utf-8"><link rel="stylesheet" href="/page.css">' +
   '<div id="root"></div><script src="/page.js"></script>';
 
+// Grafana's ES modules import CommonJS defaults in a way that esbuild reads differently.
+const asCommonJs = {
+  name: 'commonjs',
+  setup: (bundler) => bundler.onResolve({ filter: /^@grafana\/(ui|data)$/ }, ({ path }) =>
+    ({ path: `${here}/node_modules/${path}/dist/cjs/index.cjs` })),
+};
+
 export async function browse(search, use, prometheus) {
   const { outputFiles } = await build({
     entryPoints: [`${here}/page.jsx`], bundle: true, write: false, outdir: '/', jsx: 'automatic',
     define: { 'process.env.NODE_ENV': '"production"', global: 'window' }, logLevel: 'error',
+    plugins: [asCommonJs],
     banner: { js: 'var process = { env: {} };' }, loader: { '.svg': 'dataurl', '.ttf': 'empty' },
   });
   const server = createServer(async (request, response) => {

@@ -5,27 +5,22 @@ import { createGenerator } from 'ts-json-schema-generator';
 import { browse } from './browser.mjs';
 
 const here = import.meta.dirname;
-const types = `${here}/node_modules/@grafana/schema/dist/types`;
 const ajv = new Ajv({ allErrors: true, strict: false });
-
-function validator(file, type) {
-  const options = { path: `${types}/${file}`, type, skipTypeCheck: true };
-  return ajv.compile(createGenerator(options).createSchema(type));
-}
-
-const isBoard = validator('raw/dashboard/x/types.gen.d.ts', 'Dashboard');
-const fitsOptions = Object.fromEntries(['stat', 'table', 'timeseries'].map((type) =>
-  [type, validator(`raw/composable/${type}/panelcfg/x/types.gen.d.ts`, 'Options')]));
+const schemas = createGenerator({
+  path: `${here}/schemas.ts`, tsconfig: `${here}/tsconfig.json`, skipTypeCheck: true,
+});
+const fits = Object.fromEntries(['board', 'stat', 'table', 'timeseries'].map((type) =>
+  [type, ajv.compile(schemas.createSchema(type))]));
 const known = await browse('', (page) => page.evaluate('window.known'));
 const problems = [];
 const names = readdirSync(`${here}/..`).filter((name) => name.endsWith('.json'));
 for (const name of names) {
   const board = JSON.parse(readFileSync(`${here}/../${name}`, 'utf8'));
-  if (!isBoard(board)) problems.push(`${name}: ${ajv.errorsText(isBoard.errors)}`);
+  if (!fits.board(board)) problems.push(`${name}: ${ajv.errorsText(fits.board.errors)}`);
   for (const { title, type, options, fieldConfig, transformations = [] } of board.panels) {
     // Grafana fills in the options that a panel leaves out.
-    fitsOptions[type](options);
-    const errors = (fitsOptions[type].errors ?? []).filter(({ keyword }) => keyword !== 'required');
+    fits[type](options);
+    const errors = (fits[type].errors ?? []).filter(({ keyword }) => keyword !== 'required');
     if (errors.length) problems.push(`${name}, ${title}: ${JSON.stringify(errors)}`);
     const overrides = fieldConfig.overrides.flatMap((override) => override.properties);
     const units = overrides.filter(({ id }) => id === 'unit').map(({ value }) => value);

@@ -57,19 +57,19 @@ def test_at_a_60_s_scrape_and_after_a_move_every_query_has_data(tmp_path):
     story.start(hosts="spare", first_step=100, restarts=1, held_in="startup").wait(2)
     story.set(held_in=None, saved_at=480.0).wait(2)
     del story.ranks[:4]
-    story.wait(3).set(3, ooms=1, retries=1, ecc_errors=1).wait(1).set(held_in="eval").wait(2)
+    story.wait(4).set(3, ooms=1, retries=1, ecc_errors=1).wait(1).set(held_in="eval").wait(3)
     answers = [
         (f"count({interpolate(target['expr'], 'llama', 3)}) > bool 0", 1)
         for _, panel, target in TARGETS
     ]
     values = {
-        asked("run", "Step"): 100 + 6 * 30,
+        asked("run", "Step"): 100 + 7 * 30,
         asked("run", "Tokens/s"): 4 * 16_384 / 2,
-        asked("run", "ETA"): (100_000 - 280) * 2,
+        asked("run", "ETA"): (100_000 - 310) * 2,
         asked("runs", "Ranks running"): 4,
         asked("memory", "OOMs"): 1,
-        # Six minutes in steps, two in start-up, and one or two in eval as the scrapes fell.
-        f"{asked('run', 'Goodput')} >= 6 / 10 <= bool 6 / 9": 1,
+        # Seven minutes in steps, two in start-up, and two or three in eval as the scrapes fell.
+        f"{asked('run', 'Goodput')} >= 7 / 12 <= bool 7 / 11": 1,
     }
     story.check(tmp_path, [*answers, *values.items()])
 
@@ -88,9 +88,10 @@ def test_a_hang_is_no_goodput_and_its_rank_is_listed_with_its_phase(tmp_path):
     title = "In a hang: who is behind, and where"
     values = {
         f"{asked('run', 'Goodput')} > 0.45 < bool 0.52": 1,
-        f"max by (rank) (({asked('ranks', title, 'table', 0)}) > 0)": [({"rank": "3"}, 1)],
-        f"max by (rank) (({asked('ranks', title, 'table', 1)}) > 0)": [({"rank": "3"}, 2)],
-        f"count by (phase) ({asked('ranks', title, 'table', 4)})": [
+        f"max by (rank) (({asked('ranks', title, 'table', 1)}) > 0)": [({"rank": "3"}, 1)],
+        f"max by (rank) (({asked('ranks', title, 'table', 0)}) > 0)": [({"rank": "3"}, 3)],
+        f"max by (rank) (({asked('ranks', title, 'table', 2)}) > 0)": [({"rank": "3"}, 2)],
+        f"count by (phase) ({asked('ranks', title, 'table', 5)})": [
             ({"phase": "forward"}, 1),
             ({"phase": "backward"}, 3),
         ],

@@ -1,7 +1,7 @@
 """The boards' queries against a real Prometheus that scrapes a real DP2 x PP2 job.
 
-With BOARDS_SCRAPE_SECONDS=60 it runs at a cluster's pace and with the shipped window, for a
-quarter of an hour.
+With BOARDS_SCRAPE_SECONDS=60 it runs at a cluster's pace and with the shipped window, for five
+minutes.
 """
 
 import json
@@ -41,6 +41,7 @@ def test_every_query_has_data_and_the_headlines_are_right_after_a_move_to_anothe
 
         job = launch(first, "old", 0, 0)
         thresholds = {"intervalSeconds": max(SCRAPE // 2, 1), "windowSeconds": 5 * SCRAPE}
+        thresholds["stallSeconds"] = 4 * SCRAPE
         prometheus = first.prometheus(second, rules=rules.filled(thresholds), seconds=SCRAPE)
         eventually(lambda: value("run", "Tokens/s") or job.poll(), PATIENCE)
         assert job.poll() is None, job.err
@@ -60,10 +61,9 @@ def test_every_query_has_data_and_the_headlines_are_right_after_a_move_to_anothe
             ]
             return not empty
 
-        try:
-            eventually(all_have_answered, 20 + 6 * SCRAPE)
-        finally:
-            assert not [(board, panel["title"], target["refId"]) for board, panel, target in empty]
+        eventually(
+            lambda: all_have_answered() or all("hang" in p["title"] for _, p, _ in empty), PATIENCE
+        )
         eventually(lambda: rows("ranks", "Slowest ranks", "table"), PATIENCE)
         slowest = max(rows("ranks", "Slowest ranks", "table"), key=lambda row: row[1])[0]
         assert [slowest[name] for name in ("rank", "host", "local_rank")] == ["1", "new", "1"]
@@ -72,6 +72,7 @@ def test_every_query_has_data_and_the_headlines_are_right_after_a_move_to_anothe
         (second.directory / "hold").touch()
         eventually(lambda: value("run", "Status") == 4, PATIENCE)
         eventually(lambda: value("run", "Since last step") > 2 + 2 * SCRAPE, PATIENCE)
+        eventually(all_have_answered, PATIENCE)
         seen = [json.loads((second.directory / f"{rank}.json").read_text()) for rank in range(4)]
         step, ends = seen[0]["step"], seen[0]["ends"]
         step_seconds = (ends[-1] - ends[0]) / (len(ends) - 1)

@@ -5,18 +5,23 @@ from __future__ import annotations
 UNKNOWN = "-"
 
 
-def scaled(value: float | None) -> str:
+def scaled(value: float | None, unit: str = "") -> str:
     if value is None:
         return UNKNOWN
+    gap = " " * bool(unit)
     for prefix in ("", "k", "M", "G", "T", "P"):
         if abs(value) < 999.5:
-            return f"{value:.3g}{prefix}"
+            return f"{value:.3g}{gap}{prefix}{unit}"
         value /= 1000
-    return f"{value:.3g}E"
+    return f"{value:.3g}{gap}E{unit}"
 
 
 def whole(value: float | None) -> str:
     return UNKNOWN if value is None else f"{value:,.0f}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def loss(value: float | None) -> str:
@@ -32,6 +37,8 @@ def percent(ratio: float | None) -> str:
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return UNKNOWN
+    if 0 < seconds < 0.00995:
+        return f"{seconds * 1000:.{1 if seconds >= 0.001 else 2}f} ms"
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"
     if seconds < 100:

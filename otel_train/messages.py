@@ -10,12 +10,27 @@ _logger = logging.getLogger("otel_train")
 
 
 def warn(message: str) -> None:
-    _logger.warning("otel-train: %s", message)
+    # A handler or a bar of the script's may raise, and we may be inside its training step.
+    with contextlib.suppress(Exception), clear_of_bars():
+        _logger.warning("otel-train: %s", message)
+
+
+def clear_of_bars() -> contextlib.AbstractContextManager[object]:
+    """Has tqdm take its bars away for the block's output, and draw them again below it."""
+    bars = getattr(sys.modules.get("tqdm"), "tqdm", None)
+    if bars is None or not getattr(bars, "_instances", None):
+        return contextlib.nullcontext()
+    cleared: contextlib.AbstractContextManager[object] = bars.external_write_mode(sys.stderr)
+    return cleared
 
 
 def announce(message: str, level: int = logging.INFO) -> None:
     """Log a line, and see that it reaches stderr once however logging is set up."""
-    line = f"otel-train: {message}"
+    with clear_of_bars():
+        _log_to_stderr(f"otel-train: {message}", level)
+
+
+def _log_to_stderr(line: str, level: int) -> None:
     handlers = _handlers() if _logger.isEnabledFor(level) else []
     if handlers:
         _logger.log(level, "%s", line)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,8 @@ from otel_train.export.node import NodeExport
 from otel_train.faults import Faults
 from otel_train.hardware import nvml
 from otel_train.records import Snapshot
+from otel_train.runlog.journal import Journal
+from otel_train.runlog.wandb import scripts_run
 from otel_train.settings import Settings
 
 if TYPE_CHECKING:
@@ -28,7 +31,14 @@ _STAGE_TOPICS = ("flops", "tokens", "loss")
 
 
 class Monitor:
-    def __init__(self, run_id: str, session: Session, settings: Settings, faults: Faults) -> None:
+    def __init__(
+        self,
+        run_id: str,
+        session: Session,
+        settings: Settings,
+        faults: Faults,
+        close_first: Callable[[], object],
+    ) -> None:
         self._run_id = run_id
         self._session = session
         self._settings = settings
@@ -46,9 +56,16 @@ class Monitor:
         self._state = "running"
         self._ended_at: float | None = None
         self._latest = Snapshot({"run_id": run_id})
+        self._journal: Journal | None = None
+        if settings.keeps_a_journal:
+            self._journal = Journal(settings, faults, close_first)
         session.recorder.on_full = self._fold_if_free
 
     def start(self) -> None:
+        for name in ("finish", "__exit__") if self._settings.wandb is not False else ():
+            self._session.patches.wrap_when_imported(
+                "wandb.sdk.wandb_run", f"Run.{name}", "", before=self._before_wandb_finish
+            )
         if self._settings.export.exporters:
             with self._faults.shield("export", "setting up the export"):
                 self._node = node = NodeExport(self._settings.export, self._faults)
@@ -72,7 +89,7 @@ class Monitor:
                 session.progress(now),
                 self._state,
                 now,
-                self._cpu_seconds + (self._gpu.cpu_seconds if self._gpu else 0),
+                self._cpu_seconds + sum(p.cpu_seconds for p in (self._gpu, self._journal) if p),
             )
             if self._gpu is not None:
                 self._latest = replace(self._latest, **self._gpu.values())
@@ -81,6 +98,8 @@ class Monitor:
     def _fold(self, patient: bool) -> None:
         for record in self._session.records(patient=patient):
             self._aggregator.add(record)
+            if self._journal is not None:
+                self._journal.add(record)
 
     def _fold_if_free(self) -> None:
         if self._lock.acquire(blocking=False):
@@ -105,6 +124,19 @@ class Monitor:
             self._node.publish(snapshot)
         with self._faults.shield("export", "logging"):
             self._tell(snapshot, final)
+        if final or not self._stopping.is_set():
+            self._write_journal(snapshot, final)
+
+    def _write_journal(self, snapshot: Snapshot, final: bool) -> None:
+        if self._journal is not None:
+            with self._faults.shield("export", "making the run log's rows"):
+                self._journal.publish(snapshot, self._session.recorder.facts, final=final)
+
+    def _before_wandb_finish(self, args: tuple[object, ...], _: object) -> None:
+        if self._journal is not None and args[0] is scripts_run():
+            self._session.catch_up()
+            self._write_journal(self.snapshot(), False)
+            self._journal.leave_scripts_wandb_run()
 
     def _watch_gpu(self) -> None:
         facts = self._session.recorder.facts
@@ -164,6 +196,8 @@ class Monitor:
             self._publish(final=True)
         if self._gpu is not None:
             self._gpu.stop()
+        if self._journal is not None:
+            self._journal.close()
         self._ended_at = time.monotonic()
         if self._node is not None:
             with self._faults.shield("export", "closing the export"):

@@ -67,6 +67,8 @@ class Facts:
     # Global step less the steps of this process.
     step_offset: int = 0
     target_steps: int | None = None
+    # By how much the global rank of its pipeline's last stage exceeds that of the first.
+    pipeline_span: int | None = None
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,9 @@ class StepRecord:
     ended_at: float  # on the monotonic clock
     # Less eval, generate and checkpoint time. None for the warm-up step.
     step_seconds: float | None = None
+    # All the time since the last step ended.
+    phase_seconds: Mapping[str, float] = field(default_factory=dict)
+    busy_seconds: float | None = None
     skipped: bool = False
     loss: float | None = None
     loss_scale: float | None = None
@@ -102,6 +107,7 @@ class ScalarRecord:
     kind: str
     global_step: int
     values: Mapping[str, float]
+    logged_at: float = 0.0  # on the monotonic clock
 
 
 @dataclass(frozen=True)

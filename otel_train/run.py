@@ -46,7 +46,7 @@ class Run:
         self._session = session
         self._faults = faults
         self._settings = settings
-        self._monitor = Monitor(run_id, session, settings, faults)
+        self._monitor = Monitor(run_id, session, settings, faults, _close_first)
         self._exit_watch = ending.ExitWatch(lambda: session.recorder.steps, self._monitor.foresee)
         self._history = History()
         # Started by `otel-train run` on a model that may prove not to be the one that trains.
@@ -209,6 +209,14 @@ def instrument(
     flops_per_token: float | None = None,
     peak_flops: float | None = None,
     attention: Literal["full", "causal"] | None = None,
+    config: Any = None,
+    tags: Iterable[str] | None = None,
+    log_dir: str | os.PathLike[str] | None = None,
+    console: bool | None = None,
+    tensorboard: bool | None = None,
+    wandb: bool | Mapping[str, Any] | None = None,
+    log_every: int | None = None,
+    log_all_ranks: bool | None = None,
     meter_provider: MeterProvider | None = None,
     port: int | None = None,
     linger: float | None = None,
@@ -230,6 +238,14 @@ def instrument(
         flops_per_token=flops_per_token,
         peak_flops=peak_flops,
         attention=attention,
+        config=config,
+        tags=tags,
+        log_dir=log_dir,
+        console=console,
+        tensorboard=tensorboard,
+        wandb=wandb,
+        log_every=log_every,
+        log_all_ranks=log_all_ranks,
         meter_provider=meter_provider,
         port=port,
         linger=linger,
@@ -286,6 +302,11 @@ def _close_at_exit(pid: int) -> None:
     atexit.register(_close_all)
     if multiprocessing.parent_process() is not None:  # a forked worker runs no atexit handler
         multiprocessing.util.Finalize(None, _close_all, exitpriority=100)
+
+
+def _close_first() -> None:
+    """Exit handlers run newest first, and W&B's would stop its service before our last rows."""
+    atexit.register(_close_all)
 
 
 def _leave_runs_to_parent() -> None:

@@ -6,12 +6,13 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from otel_train import messages
+from otel_train import extras, messages
 from otel_train.catalogue import OWN_LABELS
+from otel_train.config import read_config
 
 DEFAULT_PORT = 9464
 MAX_LABELS = 10
@@ -43,6 +44,18 @@ class Settings:
     attention: str = "full"
     linger: float = 35.0
     meter_provider: Any = None
+    config: Mapping[str, Any] = field(default_factory=dict)
+    tags: tuple[str, ...] = ()
+    log_dir: str | None = None
+    console: bool = False
+    tensorboard: bool = False
+    wandb: bool | Mapping[str, Any] = False
+    log_every: int = 10
+    log_all_ranks: bool = False
+
+    @property
+    def keeps_a_journal(self) -> bool:
+        return bool(self.log_dir or self.console or self.tensorboard) or self.wandb is not False
 
 
 def label_text(value: object) -> str:
@@ -120,6 +133,55 @@ def _meter_provider(name: str, value: Any) -> Any:
     return value
 
 
+def _switch(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def _tags(name: str, value: Any) -> tuple[str, ...]:
+    if isinstance(value, Mapping) or not isinstance(value, Iterable):
+        raise TypeError(f"{name} must be strings, not {type(value).__name__}")
+    tags = (
+        [value]
+        if isinstance(value, str)
+        else sorted(value, key=str)
+        if isinstance(value, Set)
+        else value
+    )
+    return tuple(dict.fromkeys(_text(f"each of {name}", tag) for tag in tags))
+
+
+def _folder(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be a path, not {type(value).__name__}")
+    path = os.fsdecode(value)
+    if not path.strip() or "\0" in path or "://" in path:
+        raise ValueError(f"{name} must be a folder on a mounted file system, not {path!r}")
+    return os.path.expanduser(path)
+
+
+def _tensorboard(name: str, value: Any) -> bool:
+    if wanted := _switch(name, value):
+        extras.require("tensorboard", name)
+    return wanted
+
+
+def _wandb(name: str, value: Any) -> bool | dict[str, Any]:
+    if not isinstance(value, bool | Mapping):
+        raise TypeError(
+            f"{name} must be True or a mapping of wandb.init's arguments, not {value!r}"
+        )
+    if value is not False:
+        extras.require("wandb", name)
+    return value if isinstance(value, bool) else dict(value)
+
+
+def _truth(text: str) -> bool | str:
+    words = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+    return words.get(text.lower(), text)
+
+
 def _number(text: str) -> float:
     try:
         return int(text)
@@ -151,6 +213,14 @@ _KEYWORDS: dict[str, tuple[Check, Callable[[str], Any] | None]] = {
     "attention": (_one_of("full", "causal"), str.lower),
     "linger": (_amount(zero=True), _number),
     "meter_provider": (_meter_provider, None),
+    "config": (read_config, None),
+    "tags": (_tags, lambda text: [tag.strip() for tag in text.split(",") if tag.strip()]),
+    "log_dir": (_folder, str),
+    "console": (_switch, _truth),
+    "tensorboard": (_tensorboard, _truth),
+    "wandb": (_wandb, _truth),
+    "log_every": (whole_number(1), _number),
+    "log_all_ranks": (_switch, _truth),
 }
 
 
@@ -165,7 +235,7 @@ def variable(name: str, check: Check, parse: Callable[[str], Any], default: T) -
         except ValueError:
             parsed = text
         value: T = check("it", parsed)
-    except (TypeError, ValueError, OverflowError) as error:
+    except (TypeError, ValueError, OverflowError, ImportError) as error:
         messages.warn(f"ignoring {name}: {error}")
         return default
     return value

@@ -18,6 +18,7 @@ FORBIDDEN = {
     "capture": ("opentelemetry", "otel_train.aggregate", "otel_train.export", "otel_train.run"),
     "aggregate": ("torch", "opentelemetry", "otel_train.capture", "otel_train.export"),
     "export": ("torch", "otel_train.capture", "otel_train.aggregate", "otel_train.run"),
+    "runlog": ("torch", "otel_train.capture", "otel_train.run", "otel_train.cli"),
 }
 
 

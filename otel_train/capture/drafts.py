@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from otel_train.capture.device import Event
@@ -88,3 +89,4 @@ class Scalars(Item):
         self.kind = kind
         self.global_step = global_step
         self.values = values
+        self.logged_at = perf_counter()

@@ -11,7 +11,7 @@ from otel_train.capture.drafts import Draft, Forward, Mark, Scalars
 from otel_train.capture.late import value_of
 from otel_train.capture.recorder import Recorder
 from otel_train.capture.shares import Accountant
-from otel_train.capture.timeline import Timeline
+from otel_train.capture.timeline import Split, Timeline
 from otel_train.records import PAUSE_PHASES, Progress, Record, ScalarRecord
 
 # The first step waits this long, in case a first run.step() has values to add to it.
@@ -35,6 +35,7 @@ class Reader:
         self._forwards: list[Forward] = []
         self._step_seconds = self._lag_seconds = 0.0
         self._timed = True
+        self._cut_off = Split()
 
     def records(self, *, patient: bool = False) -> Iterator[Record]:
         queue = self._recorder.queue
@@ -49,7 +50,7 @@ class Reader:
             if isinstance(item, Scalars):
                 values = {name: value_of(value) for name, value in item.values.items()}
                 known = {name: value for name, value in values.items() if value is not None}
-                yield ScalarRecord(item.kind, item.global_step, known)
+                yield ScalarRecord(item.kind, item.global_step, known, item.logged_at)
             elif isinstance(item, Draft):
                 yield from self._fold(item)
 
@@ -63,12 +64,17 @@ class Reader:
         self._step_seconds += split.step_seconds
         if len(self._forwards) < _MAX_CARRIED:
             self._forwards += draft.forwards
+        self._cut_off.seconds.update(split.seconds)
+        self._cut_off.busy_seconds += split.busy_seconds
         if draft.number is None:
             return
+        whole, self._cut_off = self._cut_off, Split()
         forwards, self._forwards = self._forwards, []
         step_seconds = self._step_seconds if self._timed and not self._warm_up else None
         self._step_seconds, self._warm_up, self._timed = 0.0, False, True
-        yield self._accountant.record(draft, forwards, self._recorder.facts, step_seconds)
+        busy_seconds = None if step_seconds is None else whole.busy_seconds
+        record = self._accountant.record(draft, forwards, self._recorder.facts, step_seconds)
+        yield replace(record, phase_seconds=whole.seconds, busy_seconds=busy_seconds)
 
     def progress(self, now: float) -> Progress:
         recorder = self._recorder

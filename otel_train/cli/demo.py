@@ -19,7 +19,8 @@ from importlib import metadata
 from pathlib import Path
 from statistics import fmean
 
-from otel_train.cli import CommandError, formats, positive, ranks, release
+from otel_train import formats
+from otel_train.cli import CommandError, positive, ranks, release
 from otel_train.cli.diagnosis import diagnose
 from otel_train.export import seat
 from otel_train.export.node import directory_for
@@ -61,7 +62,7 @@ def main(arguments: argparse.Namespace) -> int:
     try:
         peak = _measure_peak()
         _say(
-            f"One core of this CPU multiplies matrices at {formats.scaled(peak)}FLOP/s, "
+            f"One core of this CPU multiplies matrices at {formats.scaled(peak, 'FLOP/s')}, "
             "as measured just now.\nThe demo passes that as peak_flops: MFU is relative to it.\n"
             f"Training a small transformer on {size} CPU ranks. Ctrl-C stops it."
         )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from otel_train.cli import formats
+from otel_train import formats
 from otel_train.records import PAUSE_PHASES, Snapshot
 
 # A run is stalled when it has gone this long without a step, and this many of its longest steps.

@@ -18,8 +18,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from otel_train import launch, messages
-from otel_train.cli import formats, release
+from otel_train import formats, launch, messages
+from otel_train.cli import release
 from otel_train.export import directory, seat
 from otel_train.faults import Faults
 from otel_train.hardware import nvml

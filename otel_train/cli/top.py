@@ -14,7 +14,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from otel_train.cli import CommandError, formats, ranks
+from otel_train import formats
+from otel_train.cli import CommandError, ranks
 from otel_train.cli.diagnosis import Verdict, diagnose, rank_of
 from otel_train.export import seat
 from otel_train.export.node import directory_for

@@ -99,6 +99,8 @@ class Discovery:
             gather.from_group_names(evidence)
         self.found_ddp = "ddp" in evidence.sources
         self.pipeline_groups = {frozenset(group) for group in evidence.roles["pp"]}
+        for group in self.pipeline_groups:
+            self._recorder.learn(pipeline_span=max(group) - min(group))
         if self._loss_reduction is None:
             self._recorder.learn(loss_reduction="sum" if evidence.summed else "mean")
         if self._given is not None:

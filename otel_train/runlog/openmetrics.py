@@ -1,0 +1,96 @@
+"""Writes run logs as OpenMetrics, for `promtool tsdb create-blocks-from openmetrics`."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import tempfile
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO
+
+from otel_train.catalogue import METRICS
+from otel_train.export.instruments import points
+from otel_train.runlog.reading import Listener, LogError, Source, read_rank
+from otel_train.runlog.recorded import Recorded, Series
+from otel_train.runlog.replay import snapshots
+
+MAX_INTERVAL_SECONDS = 30
+_LEAST_SAMPLES = 100
+_COUNTERS = {metric.prometheus_name for metric in METRICS if metric.counter}
+_LABEL_NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
+
+
+class _Spool:
+    """The format wants a metric's samples together, so each metric waits in a file of its own."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._samples: dict[Series, array[float]] = defaultdict(lambda: array("d"))
+
+    def add(self, at: int, series: Series, value: float) -> None:
+        self._samples[series].extend((at, value))
+
+    def flush(self) -> None:
+        while self._samples:
+            (name, labels), numbers = self._samples.popitem()
+            pairs = (f'{n}="{_escaped(text)}"' for n, text in labels if _LABEL_NAME.fullmatch(n))
+            series = f"{name}{{{','.join(pairs)}}}"
+            with open(self._folder / name, "a", encoding="utf-8", errors="replace") as file:
+                for at, value in zip(numbers[::2], numbers[1::2], strict=True):
+                    file.write(f"{series} {value!r} {at:.0f}\n")
+
+    def write(self, output: IO[str]) -> None:
+        for path in sorted(self._folder.iterdir()):
+            if path.name in _COUNTERS:
+                output.write(f"# TYPE {path.name.removesuffix('_total')} counter\n")
+            else:
+                output.write(f"# TYPE {path.name} gauge\n")
+            with path.open(encoding="utf-8", newline="") as file:
+                shutil.copyfileobj(file, output)
+        output.write("# EOF\n")
+
+
+def _escaped(text: str) -> str:
+    return text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+
+
+def _survey(source: Source) -> tuple[str, int]:
+    """The run's id, and the time between samples: a short run needs them closer together."""
+    for paths in source.files.values():
+        rows = read_rank(paths, Listener(lambda _: None))
+        if (opening := next(rows, None)) is None:
+            continue
+        seconds = 0.0
+        for row in rows:
+            if (seconds := row["at"] - opening["at"]) > MAX_INTERVAL_SECONDS * _LEAST_SAMPLES:
+                break
+        interval = min(max(int(seconds / _LEAST_SAMPLES), 1), MAX_INTERVAL_SECONDS)
+        return opening["labels"]["run_id"], interval
+    raise LogError(f"the logs in {source.folder} are empty")
+
+
+def to_openmetrics(sources: Sequence[Source], output: IO[str], listener: Listener) -> None:
+    seen: dict[str, Path] = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        spool = _Spool(Path(scratch))
+        for source in sources:
+            run_id, interval = _survey(source)
+            if (other := seen.setdefault(run_id, source.folder)) != source.folder:
+                raise LogError(f"{other} and {source.folder} hold the same run id; export one")
+            recorded = Recorded()
+            for paths in source.files.values():
+                for at, snapshot in snapshots(read_rank(paths, listener), interval):
+                    for metric in METRICS:
+                        for labels, value in points(metric, snapshot):
+                            own = tuple({**snapshot.labels, **labels}.items())
+                            spool.add(at, (metric.prometheus_name, own), value)
+                    for series, value in recorded.add(at, snapshot):
+                        spool.add(at, series, value)
+                spool.flush()
+            for at, (name, extra), value in recorded.of_run(interval):
+                spool.add(at, (name, (("run_id", run_id), *extra)), value)
+            spool.flush()
+        spool.write(output)

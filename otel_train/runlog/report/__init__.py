@@ -1,0 +1,1 @@
+"""One HTML page of plots, which needs no network."""

@@ -1,0 +1,132 @@
+"""The run log's rows, as docs/run-log.md describes them. Every later release must read these."""
+
+from __future__ import annotations
+
+import hashlib
+import platform
+import re
+from collections.abc import Mapping
+from datetime import datetime, timezone
+from typing import Any
+
+from otel_train.config import json_number
+from otel_train.records import ScalarRecord, Snapshot, StepRecord
+from otel_train.settings import Settings
+
+FORMAT = 1
+
+Row = dict[str, Any]
+
+STEP_NUMBERS = (
+    "loss",
+    "tokens",
+    "step_seconds",
+    "busy_seconds",
+    "grad_norm",
+    "loss_scale",
+    "padding_tokens",
+    "label_tokens",
+    "samples",
+    "flops",
+    "peak_flops",
+)
+# Null where they are unknown. Any other key is then left out.
+_ALWAYS = STEP_NUMBERS[:3]
+# Fields of a Snapshot, sampled by the clock and not by the step.
+SAMPLED = (
+    "allocated_bytes",
+    "reserved_bytes",
+    "capacity_bytes",
+    "peak_allocated_bytes",
+    "peak_reserved_bytes",
+    "resident_bytes",
+    "ooms",
+    "alloc_retries",
+    "gpu_power_watts",
+    "gpu_temperature_celsius",
+    "gpu_energy_joules",
+)
+
+
+def safe_name(run_id: str) -> str:
+    """A folder's name. An id that had to be changed gets a hash, so that no two ids share one."""
+    name = re.sub(r"^[.-]|[^A-Za-z0-9._-]", "_", run_id)[:100]
+    return name if name == run_id else f"{name}-{hashlib.sha256(run_id.encode()).hexdigest()[:8]}"
+
+
+def timestamp(unix_seconds: float) -> str:
+    moment = datetime.fromtimestamp(unix_seconds, timezone.utc)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def unix_time(text: str) -> float:
+    return datetime.fromisoformat(text.replace("Z", "+00:00")).timestamp()
+
+
+def _row(kind: str, at: float, **values: Any) -> Row:
+    return {"type": kind, "created_at": timestamp(at), **values}
+
+
+def _known(source: object, names: tuple[str, ...]) -> Row:
+    return {name: value for name in names if (value := getattr(source, name)) is not None}
+
+
+def _numbers(values: Mapping[str, float]) -> Row:
+    return {name: json_number(value) for name, value in values.items()}
+
+
+def description(snapshot: Snapshot) -> Row:
+    """What is known of the run. An `info` row repeats it when it changes."""
+    counts = _known(snapshot, ("parameters", "trainable_parameters", "target_steps", "restarts"))
+    return {"labels": dict(snapshot.labels), "info": dict(snapshot.info), **counts}
+
+
+def run_row(snapshot: Snapshot, settings: Settings) -> Row:
+    versions = {
+        "otel_train": snapshot.info.get("version"),
+        "torch": snapshot.info.get("torch_version"),
+        "python": platform.python_version(),
+    }
+    return _row(
+        "run",
+        snapshot.start_time or 0.0,
+        format=FORMAT,
+        **description(snapshot),
+        config=settings.config,
+        tags=list(settings.tags),
+        versions=versions,
+    )
+
+
+def info_row(snapshot: Snapshot, at: float) -> Row:
+    return _row("info", at, **description(snapshot))
+
+
+def step_row(step: StepRecord, at: float) -> Row:
+    row = _row("step", at, global_step=step.global_step)
+    for name in STEP_NUMBERS:
+        if (value := getattr(step, name)) is not None or name in _ALWAYS:
+            row[name] = (
+                round(value, 7) if value and name.endswith("seconds") else json_number(value)
+            )
+    if step.skipped:
+        row["skipped"] = True
+    if step.learning_rates:
+        row["learning_rates"] = _numbers(step.learning_rates)
+    row["phase_seconds"] = {phase: round(s, 7) for phase, s in step.phase_seconds.items()}
+    return row
+
+
+def scalars_row(scalars: ScalarRecord, at: float) -> Row:
+    key = "values" if scalars.kind == "custom" else scalars.kind
+    return _row("scalars", at, global_step=scalars.global_step, **{key: _numbers(scalars.values)})
+
+
+def sample_row(snapshot: Snapshot, at: float, *, final: bool) -> Row:
+    values = _known(snapshot, ("global_step", "phase", *SAMPLED))
+    if snapshot.last_checkpoint_time is not None:
+        values["last_checkpoint_at"] = timestamp(snapshot.last_checkpoint_time)
+    values["total_phase_seconds"] = {p: round(s, 4) for p, s in snapshot.phase_seconds.items() if s}
+    return (
+        _row("end", at, state=snapshot.state, **values) if final else _row("sample", at, **values)
+    )

@@ -14,7 +14,7 @@ from otel_train.runlog.rows import Row
 
 SMOOTHING_STEPS = 20
 MAX_CUSTOM = 8
-_COLOURS = {"step": "1", "loss": "32", "bad": "1;31", "speed": "36", "memory": "35", "rest": "2"}
+_COLOURS = {"step": "1", "loss": "32", "bad": "1;31", "speed": "36", "memory": "35", "rest": "0"}
 
 Part = tuple[str, str]  # a key of _COLOURS, and text
 
@@ -82,8 +82,10 @@ class Console:
             parts = [self._progress(reading), *self._learning(values), *self._speed(values)]
             parts += _memory(values)
             if "step_seconds" in values:
-                step, data = (formats.duration(values[f"{n}_seconds"]) for n in ("step", "data"))
-                parts.append(("rest", f"{step}/step (data {data})"))
+                text = f"{formats.duration(values['step_seconds'])}/step"
+                if "data_seconds" in values:
+                    text += f" (data {formats.duration(values['data_seconds'])})"
+                parts.append(("rest", text))
             for name, recent in self._custom.items():
                 value = median(recent) if all(map(math.isfinite, recent)) else recent[-1]
                 parts.append(("rest", f"{formats.printable(name)} {value:.4g}"))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -29,6 +29,7 @@ _STEP_VALUES = (
     "flops",
     "peak_flops",
 )
+_CHUNK = 256
 _RATE, _PHASE = "learning_rate/", "phase/"
 
 
@@ -46,6 +47,20 @@ class Part:
     @property
     def world_size(self) -> int:
         return int(number(self.opening.get("info", {}).get("world_size")) or 1)
+
+    def follow(self, rows: list[Row]) -> None:
+        self.ended_at = max(self.ended_at, *[row["at"] for row in rows])
+        if (steps := _of(rows, "step")) and self.first_step is None:
+            self.first_step = int(steps[0]["global_step"])
+        self.steps += len(steps)
+        for phase, seconds in _nested(steps, "phase_seconds").items():
+            self.phase_seconds[phase] += sum([s for s in seconds if type(s) in (float, int)])
+        for row in _of(rows, "info"):
+            self.opening = {**self.opening, **row, "at": self.opening["at"]}
+        for row in _of(rows, "end"):  # which also has the time after the last step
+            self.state = row.get("state")
+            for phase, total in row.get("total_phase_seconds", {}).items():
+                self.phase_seconds[phase] = max(self.phase_seconds[phase], number(total) or 0)
 
 
 class History:
@@ -67,29 +82,34 @@ class History:
     def _read(self, rows: Iterator[Row]) -> list[Part]:
         parts: list[Part] = []
         tables: dict[Table, RankRows] = defaultdict(RankRows)
-        for row in rows:
-            kind = row["type"]
-            if kind == "run":
-                parts.append(Part(row, row["at"]))
-            part, index = parts[-1], len(parts) - 1
-            part.ended_at = max(part.ended_at, row["at"])
-            if kind == "step":
-                tables[self.steps].add(row["global_step"], index, _step_values(row, part))
-            elif kind == "scalars":
-                for key, named in (("values", self.custom), ("learning_rates", self.later_rates)):
-                    for name, value in row.get(key, {}).items():
-                        tables[named[name]].add(row["global_step"], index, [("value", value)])
-            elif kind == "info":
-                part.opening = {**part.opening, **row, "at": part.opening["at"]}
-            elif kind in ("sample", "end"):
-                step = int(number(row.get("global_step")) or 0)
-                tables[self.samples].add(step, index, [(n, row.get(n)) for n in SAMPLED])
-                part.state = row.get("state")
-                _catch_up(part.phase_seconds, row)
+        for chunk in _chunks(rows):
+            if chunk[0]["type"] == "run":
+                parts.append(Part(chunk[0], chunk[0]["at"]))
+            parts[-1].follow(chunk)
+            for table, own, columns in self._split(chunk):
+                steps = [number(row.get("global_step")) or 0 for row in own]
+                tables[table].add(steps, len(parts) - 1, columns)
         lives = [(part.opening["at"], part.ended_at, part.world_size) for part in parts]
-        for table, own in tables.items():
-            table.merge(own, lives)
+        for table, rank_rows in tables.items():
+            table.merge(rank_rows, lives)
         return parts
+
+    def _split(self, chunk: list[Row]) -> Iterator[tuple[Table, list[Row], dict[str, list[Any]]]]:
+        """Each table's rows, and their values by column."""
+        if steps := _of(chunk, "step"):
+            columns = _columns(steps, _STEP_VALUES)
+            for prefix, key in ((_RATE, "learning_rates"), (_PHASE, "phase_seconds")):
+                columns |= {prefix + name: v for name, v in _nested(steps, key).items()}
+            yield self.steps, steps, columns
+        if samples := _of(chunk, "sample", "end"):
+            yield self.samples, samples, _columns(samples, SAMPLED)
+        for key, tables in (("values", self.custom), ("learning_rates", self.later_rates)):
+            by_name: dict[str, list[Row]] = defaultdict(list)
+            for row in _of(chunk, "scalars"):
+                for name in row.get(key, ()):
+                    by_name[name].append(row)
+            for name, own in by_name.items():
+                yield tables[name], own, {"value": [row[key][name] for row in own]}
 
     def columns(self) -> dict[str, Callable[[], Column]]:
         """The job's values at each of `steps.steps`. Each is worked out when it is asked for."""
@@ -126,21 +146,27 @@ class History:
         return {name.removeprefix(_PHASE): partial(self.steps.per_rank, name) for name in names}
 
 
-def _step_values(row: Row, part: Part) -> list[tuple[str, Any]]:
-    if part.first_step is None:
-        part.first_step = int(row["global_step"])
-    part.steps += 1
-    values = [(name, row[name]) for name in _STEP_VALUES if name in row]
-    for group, rate in row.get("learning_rates", {}).items():
-        values.append((_RATE + group, rate))
-    for phase, seconds in row.get("phase_seconds", {}).items():
-        values.append((_PHASE + phase, seconds))
-        part.phase_seconds[phase] += seconds if type(seconds) is float else number(seconds) or 0
-    return values
+def _chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    """Rows of one process at a time. Columns are far quicker to fill in bulk."""
+    chunk: list[Row] = []
+    for row in rows:
+        if chunk and (len(chunk) == _CHUNK or row["type"] == "run"):
+            yield chunk
+            chunk = []
+        chunk.append(row)
+    if chunk:
+        yield chunk
 
 
-def _catch_up(seconds: dict[str, float], row: Row) -> None:
-    """An `end` row also has the time after the last step."""
-    if row["type"] == "end":
-        for phase, total in row.get("total_phase_seconds", {}).items():
-            seconds[phase] = max(seconds[phase], number(total) or 0)
+def _of(rows: list[Row], *kinds: str) -> list[Row]:
+    return [row for row in rows if row["type"] in kinds]
+
+
+def _columns(rows: list[Row], names: Iterable[str]) -> dict[str, list[Any]]:
+    present = set[str]().union(*rows)
+    return {name: [row.get(name) for row in rows] for name in names if name in present}
+
+
+def _nested(rows: list[Row], key: str) -> dict[str, list[Any]]:
+    inner = [row.get(key, {}) for row in rows]
+    return _columns(inner, sorted(set[str]().union(*inner)))

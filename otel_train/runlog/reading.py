@@ -16,6 +16,11 @@ from typing import IO, Any
 
 from otel_train.runlog.rows import FORMAT, Row, unix_time
 
+try:
+    from orjson import loads as _quick_loads
+except ImportError:  # it comes with the report extra
+    _quick_loads = json.loads  # type: ignore[assignment]
+
 _NAME = re.compile(r"rank-(\d+)\.jsonl(\.gz)?", re.ASCII)
 _MAX_LINE = 64 << 20
 _MAPPINGS = ("labels", "info", "values", "learning_rates", "phase_seconds", "total_phase_seconds")
@@ -120,26 +125,32 @@ def _rows(path: Path, file: io.BufferedReader, listener: Listener) -> Iterator[R
         listener.warn(f"{path}: line {bad[0]}{more} cannot be read as a row, and is left out.")
 
 
+def _loads(line: str) -> Any:
+    try:
+        return _quick_loads(line)
+    except ValueError:
+        return json.loads(line)  # which also takes a lone surrogate, as a config may hold
+
+
 def _parse(line: str, path: Path) -> Row | None:
     try:
-        row: Row = json.loads(line)
+        row: Row = _loads(line)
         kind = row["type"]
         if kind == "run" and (version := row["format"]) != FORMAT:
-            if isinstance(version, int) and version > FORMAT:
-                raise LogError(
-                    f"{path} has format {version}, and this otel-train reads up to {FORMAT}: "
-                    "upgrade it"
-                )
-            return None
+            cause = f"has format {version!r}, and this otel-train reads up to {FORMAT}"
+            is_newer = isinstance(version, int) and version > FORMAT
+            raise LogError(f"{path} {cause}{': upgrade it' * is_newer}")
         row["at"] = unix_time(row["created_at"])
-        if kind in ("step", "scalars") and not abs(int(row["global_step"])) < 2**63:
+        if kind in ("step", "scalars") and not abs(int(row["global_step"])) < 2**53:
             return None
         if kind in ("run", "info") and not isinstance(row["labels"]["run_id"], str):
             return None
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
         return None
-    is_sound = all(type(row[name]) is dict for name in _MAPPINGS if name in row)
-    return row if is_sound else None
+    for name in _MAPPINGS:
+        if name in row and type(row[name]) is not dict:
+            return None
+    return row
 
 
 def number(value: Any) -> float | None:

@@ -79,10 +79,9 @@ class Readings:
         sums, self._sums, self._unread, self._is_first = self._sums, Counter(), None, False
         values = {name: float(row[name]) for name in _LAST_VALUES if row.get(name) is not None}
         if steps := sums["steps"]:
-            values |= {
-                "step_seconds": sums["seconds"] / steps,
-                "data_seconds": sums["data"] / steps,
-            }
+            values["step_seconds"] = sums["seconds"] / steps
+            if sums["data"]:  # with no loader and no run.track, it is not known
+                values["data_seconds"] = sums["data"] / steps
         for name in ("tokens", "samples", "flops"):
             if seconds := sums[f"{name} seconds"]:
                 values[f"device_{name}_per_second"] = sums[name] / seconds

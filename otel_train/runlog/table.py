@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,17 +24,22 @@ class RankRows:
         # Name -> the rows that have it, and its values.
         self.columns: dict[str, tuple[array[int], array[float]]] = {}
 
-    def add(self, step: int, part: int, values: Iterable[tuple[str, Any]]) -> None:
-        row, columns = len(self.steps), self.columns
-        self.steps.append(int(step))
-        self.parts.append(part)
-        for name, value in values:
-            if type(value) is float or (value := number(value)) is not None:
-                if name not in columns:
-                    columns[name] = array("i"), array("d")
-                rows, numbers = columns[name]
-                rows.append(row)
-                numbers.append(value)
+    def add(self, steps: list[Any], part: int, columns: Mapping[str, list[Any]]) -> None:
+        """Each column has a value, or None, for each step."""
+        first = len(self.steps)
+        self.steps.extend(map(int, steps))
+        self.parts.extend([part] * len(steps))
+        for name, values in columns.items():
+            rows: Iterable[int] = range(first, first + len(steps))
+            try:
+                numbers = array("d", values)
+            except (TypeError, OverflowError):
+                known = {r: n for r, v in enumerate(values, first) if (n := number(v)) is not None}
+                rows, numbers = known, array("d", known.values())
+            if numbers:
+                kept_rows, kept = self.columns.setdefault(name, (array("i"), array("d")))
+                kept_rows.extend(rows)
+                kept.extend(numbers)
 
 
 class Table:

@@ -97,7 +97,7 @@ class Charts:
             }
             mode = "lines+markers" if len(kept) < 30 and dash == "solid" else "lines"
             points = {"x": steps[kept].tolist(), "y": _short(values[kept])}
-            faint = {"opacity": 0.3, "showlegend": False} if is_thinned else {}
+            faint = {"opacity": 0.45, "showlegend": False} if is_thinned else {}
             chart.traces.append({**common, **points, "mode": mode, "line": line, **faint})
             if is_thinned:
                 x, y = (means(numbers, self._buckets // 2) for numbers in (steps, values))

@@ -1,0 +1,74 @@
+"""What each monitor adds to a near-empty step: python -m benchmarks.overhead [ROUNDS]
+
+Monitors patch torch, so each has a process. They take turns, and only one runs at a time.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import random
+import sys
+from multiprocessing.connection import Connection, Listener
+from pathlib import Path
+from statistics import median, quantiles
+from typing import Any
+
+from tests.support.processes import free_port, fresh_node
+
+STEPS = 200
+WORKER = Path(__file__).with_name("loops.py")
+# Each name's monitor and layers.
+VARIANTS = {
+    "bare loop": ("bare", 2),
+    "otel-train": ("ours", 2),
+    "otel-train, 200 layers": ("ours", 200),
+    "seven instruments by hand": ("by_hand", 2),
+    "Lightning's Throughput": ("lightning", 2),
+    "traceml-ai": ("traceml", 2),
+}
+
+
+def start(node: Any, listener: Listener, monitor: str, layers: int) -> Connection:
+    arguments = [listener.address, monitor, layers]
+    if monitor == "traceml":
+        ports = [f"--master-port={free_port()}", f"--aggregator-port={free_port()}"]
+        command = [Path(sys.executable).with_name("traceml"), "run", WORKER, *ports, "--args"]
+        node.start(*command, *arguments, cwd=node.directory)
+    else:
+        node.python("-m", "benchmarks.loops", *arguments, **node.variables)
+    return listener.accept()
+
+
+def main(rounds: int = 150) -> None:
+    if importlib.util.find_spec("traceml_ai") is None:
+        print("traceml-ai is left out: pip install traceml-ai==0.5.0")
+        del VARIANTS["traceml-ai"]
+    with fresh_node() as node, Listener(str(node.directory / "control")) as listener:
+        workers = {name: start(node, listener, *variant) for name, variant in VARIANTS.items()}
+
+        def run(name: str, steps: int) -> tuple[float, float]:
+            workers[name].send(steps)
+            answer: tuple[float, float] = workers[name].recv()
+            return answer
+
+        began = {name: run(name, 5000)[1] for name in workers}
+        times: dict[str, list[float]] = {name: [] for name in workers}
+        for _ in range(rounds):
+            for name in random.sample(list(workers), len(workers)):
+                times[name].append(run(name, STEPS)[0] * 1e6)
+        totals = {name: (run(name, 1)[1] - began[name]) / rounds / STEPS * 1e6 for name in workers}
+        for worker in workers.values():
+            worker.send(0)
+    bare = times.pop("bare loop")
+    added = {name: [a - b for a, b in zip(own, bare, strict=True)] for name, own in times.items()}
+    by_hand = median(added["seven instruments by hand"])
+    print(f"The bare step takes {median(bare):.0f} µs. Added to it, in µs of CPU time:")
+    print(f"{'':28}{'training thread':>16}{'quartiles':>12}{'of by hand':>12}{'all threads':>13}")
+    for name, values in added.items():
+        low, middle, high = quantiles(values)
+        spread, whole = f"{low:.0f} to {high:.0f}", totals[name] - totals["bare loop"]
+        print(f"{name:28}{middle:16.0f}{spread:>12}{middle / by_hand:12.2f}{whole:13.0f}")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gzip
 import socket
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -29,7 +28,7 @@ class Renderer:
         with self._lock:
             for file, snapshot in zip(self._files, snapshots, strict=True):
                 file.write(snapshot)
-            return gzip.compress(self._server.render()[0], 1)
+            return self._server.render()[0]
 
 
 def serve(hosts: Iterable[str], body_of: Callable[[str], bytes | None]) -> dict[str, Any]:
@@ -40,7 +39,6 @@ def serve(hosts: Iterable[str], body_of: Callable[[str], bytes | None]) -> dict[
             body = body_of(self.path[1:])
             self.send_response(200 if body else 503)
             self.send_header("Content-Type", "text/plain; version=0.0.4")
-            self.send_header("Content-Encoding", "gzip")
             self.end_headers()
             self.wfile.write(body or b"")
 

@@ -83,7 +83,11 @@ def lightning(model: Model, step: Callable[[], Tensor]) -> Step:
         count += 1
         samples = count * ROWS
         throughput.update(
-            time=time.perf_counter(), batches=count, samples=samples, lengths=samples * LENGTH, flops=1
+            time=time.perf_counter(),
+            batches=count,
+            samples=samples,
+            lengths=samples * LENGTH,
+            flops=1,
         )
         throughput.compute()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import NamedTuple
 
 STEP_PHASES = ("data", "forward", "backward", "optimizer", "other")
@@ -71,8 +72,7 @@ class Facts:
     pipeline_span: int | None = None
 
 
-@dataclass(frozen=True)
-class StepRecord:
+class StepRecord(NamedTuple):
     """One update of the model. Tokens, samples and FLOPs are this rank's share."""
 
     number: int
@@ -81,13 +81,13 @@ class StepRecord:
     # Less eval, generate and checkpoint time. None for the warm-up step.
     step_seconds: float | None = None
     # All the time since the last step ended.
-    phase_seconds: Mapping[str, float] = field(default_factory=dict)
+    phase_seconds: Mapping[str, float] = MappingProxyType({})
     busy_seconds: float | None = None
     skipped: bool = False
     loss: float | None = None
     loss_scale: float | None = None
     grad_norm: float | None = None
-    learning_rates: Mapping[str, float] = field(default_factory=dict)
+    learning_rates: Mapping[str, float] = MappingProxyType({})
     tokens: float | None = None
     padding_tokens: float | None = None
     label_tokens: float | None = None

@@ -36,9 +36,10 @@ class StepTotals:
         self._values.add(step.ended_at, {"loss": step.loss, "grad_norm": step.grad_norm})
         if step.step_seconds is not None:
             times: dict[str, float | None] = {"seconds": step.step_seconds}
-            for name in ("tokens", "flops"):
-                if (share := getattr(step, name)) is not None:
-                    times[name], times[f"{name} seconds"] = share, step.step_seconds
+            if step.tokens is not None:
+                times["tokens"], times["tokens seconds"] = step.tokens, step.step_seconds
+            if step.flops is not None:
+                times["flops"], times["flops seconds"] = step.flops, step.step_seconds
             self._times.add(step.ended_at, times)
 
     def values(self, now: float, open_step_seconds: float) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 
 WINDOW_SECONDS = 120.0
 
+Stat = list[float]  # sum, count and maximum
+
 
 class _Bucket:
     """The values of one second."""
@@ -15,8 +17,7 @@ class _Bucket:
     def __init__(self, opened_at: float) -> None:
         self.opened_at = opened_at
         self.latest_at = opened_at
-        # Name -> [sum, count, maximum]
-        self.stats: dict[str, list[float]] = {}
+        self.stats: dict[str, Stat] = {}
 
     def add(self, at: float, values: Mapping[str, float | None]) -> None:
         self.latest_at = at
@@ -28,7 +29,8 @@ class _Bucket:
             else:
                 stat[0] += value
                 stat[1] += 1
-                stat[2] = max(stat[2], value)
+                if value > stat[2]:
+                    stat[2] = value
 
 
 class Window:
@@ -37,13 +39,14 @@ class Window:
     def __init__(self) -> None:
         self._buckets: deque[_Bucket] = deque()
         self._last: tuple[float, Mapping[str, float | None]] | None = None
+        self._merged: dict[str, Stat | None] = {}
 
     def add(self, at: float, values: Mapping[str, float | None]) -> None:
         if not self._buckets or at - self._buckets[-1].opened_at >= 1:
             self._drop_before(at - WINDOW_SECONDS)
             self._buckets.append(_Bucket(at))
         self._buckets[-1].add(at, values)
-        self._last = at, values
+        self._last, self._merged = (at, values), {}
 
     def advance(self, now: float) -> None:
         self._drop_before(now - WINDOW_SECONDS)
@@ -51,19 +54,22 @@ class Window:
             self.add(*self._last)
 
     def total(self, name: str) -> float | None:
-        stats = self._stats(name)
-        return sum(stat[0] for stat in stats) if stats else None
+        return stat[0] if (stat := self._stat(name)) else None
 
     def mean(self, name: str) -> float | None:
-        stats = self._stats(name)
-        return sum(stat[0] for stat in stats) / sum(stat[1] for stat in stats) if stats else None
+        return stat[0] / stat[1] if (stat := self._stat(name)) else None
 
     def maximum(self, name: str) -> float | None:
-        return max((stat[2] for stat in self._stats(name)), default=None)
+        return stat[2] if (stat := self._stat(name)) else None
 
-    def _stats(self, name: str) -> list[list[float]]:
-        return [bucket.stats[name] for bucket in self._buckets if name in bucket.stats]
+    def _stat(self, name: str) -> Stat | None:
+        if name not in self._merged:
+            stats = [stat for bucket in self._buckets if (stat := bucket.stats.get(name))]
+            sums, counts, highs = zip(*stats, strict=True) if stats else ((), (), ())
+            self._merged[name] = [sum(sums), sum(counts), max(highs)] if stats else None
+        return self._merged[name]
 
     def _drop_before(self, cutoff: float) -> None:
         while self._buckets and self._buckets[0].latest_at < cutoff:
             self._buckets.popleft()
+            self._merged = {}

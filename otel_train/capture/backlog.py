@@ -24,6 +24,7 @@ class Backlog:
         # The reader of the device that the model runs on, whose events time the phases.
         self.timer: LateReader | None = None
         self._lag = 0.0
+        self.has_device = self.knows_host = False
 
     def reader(self, device: torch.device) -> LateReader | None:
         """None for the host, and for a device that is first met during a graph capture."""
@@ -32,6 +33,8 @@ class Backlog:
             if opened is not None and opened.capturing():
                 return None
             self._readers[device] = None if opened is None else LateReader(opened)
+            self.has_device |= opened is not None
+            self.knows_host |= opened is None and device.type == "cpu"
         return self._readers[device]
 
     def hold(self, item: Item) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from time import perf_counter
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from otel_train.capture.device import Event
@@ -13,25 +15,27 @@ from otel_train.capture.late import Batch, Scalar
 class Forward:
     """One forward of the model or, where the script bypasses it, one round of its parts."""
 
+    generating = False
+    differentiated = False
+    # The shapes looked up, while it has run nothing but embeddings; and whether a call of the
+    # model has since taken their place.
+    lookups: Sequence[tuple[int, ...]] | None = ()
+    superseded = False
+    tokens: int | None = None
+    samples: int | None = None
+    length: int | None = None
+    padding: tuple[tuple[int, Scalar], ...] = ()  # positions, and how many of them are real
+    labels: tuple[Scalar, ...] = ()
+    # For packed rows, by sliding window: the mean length that a token may attend to.
+    spans: Mapping[int | None, Scalar] = MappingProxyType({})
+    counts: tuple[Count, ...] = ()
+    dtype: Any = None
+    routine: object = None  # which it has followed, if any
+
     def __init__(self, lead: Any, training: bool, grad: bool) -> None:
         self.lead = lead  # the module that was called first
         self.training = training
         self.grad = grad
-        self.generating = False
-        self.differentiated = False
-        # The shapes looked up, while it has run nothing but embeddings; and whether a call of
-        # the model has since taken their place.
-        self.lookups: list[tuple[int, ...]] | None = []
-        self.superseded = False
-        self.tokens: int | None = None
-        self.samples: int | None = None
-        self.length: int | None = None
-        self.padding: list[tuple[int, Scalar]] = []  # positions, and how many of them are real
-        self.labels: list[Scalar] = []
-        # For packed rows, by sliding window: the mean length that a token may attend to.
-        self.spans: dict[int | None, Scalar] = {}
-        self.counts: list[Count] = []
-        self.dtype: Any = None
 
     @property
     def phase(self) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -47,6 +47,7 @@ class Entry:
         self.sequence_shards: int | None = None
         self.called = False
         self.tap: Tap | None = None
+        self.routines: dict[Hashable, Any] = {}
 
 
 class Listener(NamedTuple):
@@ -82,7 +83,7 @@ class Entries:
         self.all: list[Entry] = []
         self._mailbox = mailbox
         self._listener = listener
-        self._layers: list[Entry] = []
+        self._layers: list[int] = []
         self._layers_hooked = True
         self._bypassed = False
         self._embedding_taps: list[Tap] = []
@@ -101,8 +102,8 @@ class Entries:
         for part, listed in dict(_parts(wholes[-1])).items():
             # A hook takes an encoder layer off its fused inference path, which changes results.
             if not isinstance(part, torch.jit.ScriptModule | nn.TransformerEncoderLayer):
-                entry = self._add(Entry(part, model, whole=False, first=first))
-                self._layers += [entry] if listed else []
+                self._layers += [len(self.all)] if listed else []
+                self._add(Entry(part, model, whole=False, first=first))
 
     def note_call(self, entry: Entry) -> None:
         """Listed layers stay hooked only if the model is ever bypassed: depth must cost nothing."""
@@ -113,20 +114,19 @@ class Entries:
 
     def _hook_layers(self, wanted: bool) -> None:
         self._layers_hooked = wanted
-        for entry in self._layers:
+        for index in self._layers:
+            entry = self.all[index]
             if entry.tap is not None:
                 entry.tap.remove()
-            entry.tap = self._tap(entry) if wanted else None
+            entry.tap = self._tap(index, entry) if wanted else None
 
-    def _add(self, entry: Entry) -> Entry:
+    def _add(self, entry: Entry) -> None:
+        entry.tap = self._tap(len(self.all), entry)
         self.all.append(entry)
-        entry.tap = self._tap(entry)
-        return entry
 
-    def _tap(self, entry: Entry) -> Tap | None:
+    def _tap(self, index: int, entry: Entry) -> Tap | None:
         if (hooked := entry.module()) is None:
             return None
-        index = self.all.index(entry)
         mailbox, (enter, leave, _), whole = self._mailbox, self._listener, entry.whole
 
         def before(module: nn.Module, args: Args, kwargs: Kwargs) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from threading import get_ident
 from typing import Any
@@ -20,6 +20,7 @@ from otel_train.capture.flops.ledger import Call, Ledger
 from otel_train.capture.flops.watch import COMPILED
 from otel_train.capture.patches import Args, Kwargs, Patches
 from otel_train.capture.recorder import Recorder
+from otel_train.capture.routines import MAX_ROUTINES, Routine, signature
 
 FORWARDS_BEFORE_WARNING = 200
 _MAX_OUTPUT_HOOKS = 16
@@ -35,6 +36,7 @@ class Forwards:
         self.entries = Entries(patches, recorder.mailbox, listener)
         self._on_gradient = guard(self._differentiate)
         self._begin_count = guard(ledger.begin, "flops")
+        self._follow_count = guard(ledger.follow, "flops")
         self._end_count = guard(ledger.end, "flops")
         # Called as each training forward begins, and as it ends.
         self.on_begin: Callable[[Call], object] = lambda _: None
@@ -83,7 +85,26 @@ class Forwards:
         recorder.read_mail()
         model = entry.model()
         training = module.training if entry.whole or model is None else model.training
-        self._open(entry, training, grad, args, kwargs, traced=False)
+        key = None
+        if entry.whole and training and grad and recorder.steps and self._round is None:
+            key = signature(args, kwargs)
+            if (routine := entry.routines.get(key)) and self._repeat(entry, routine, args, kwargs):
+                return
+        self._open(entry, training, grad, args, kwargs, traced=False).signature = key
+
+    def _repeat(self, entry: Entry, routine: Routine, args: Args, kwargs: Kwargs) -> bool:
+        """The short way through `_open`, for a call like an earlier one."""
+        call = Call(entry, forward := Forward(entry, True, True), True, False)
+        self.on_begin(call)
+        routine.uses_left -= 1
+        if routine.uses_left < 0 or forward.dtype is not routine.dtype_outside:
+            return False
+        if not self._follow_count(call, routine.precedent):
+            return False
+        call.args, call.kwargs, call.routine, forward.lookups = args, kwargs, routine, None
+        self._call = call
+        self._resume = self._recorder.switch(forward)
+        return True
 
     def _mail_enter(self, index: int, training: bool, args: list[Any], kwargs: Kwargs) -> None:
         if self._call is None:
@@ -91,11 +112,12 @@ class Forwards:
 
     def _open(
         self, entry: Entry, training: bool, grad: bool, args: Args, kwargs: Kwargs, *, traced: bool
-    ) -> None:
+    ) -> Call:
         # Hooks that Dynamo has traced must stay, or their going would recompile.
         if not traced and (entry.whole or grad):
             self.entries.note_call(entry)
-        forward, handed = self._round, []
+        forward = self._round
+        handed: Sequence[tokens.Shape] = ()
         if forward is not None and forward.lookups and entry.has_embedding and not entry.is_lookup:
             # The script looked the embeddings up itself, to hand them to the model.
             handed, forward.lookups, forward.superseded, forward = forward.lookups, None, True, None
@@ -105,7 +127,7 @@ class Forwards:
             forward.lookups = None
         self._round = None if entry.whole else forward
         self._call = call = Call(entry, forward, grad, traced)
-        call.other_lookups += handed
+        call.other_lookups = tuple(handed)
         if not traced:
             self._resume = self._recorder.switch(forward)
         # A frozen part that the script runs without gradients is still the step's work.
@@ -114,7 +136,9 @@ class Forwards:
             call.args, call.kwargs = args, kwargs
             call.inputs = Inputs(entry.names, args, kwargs)
             self.on_begin(call)
+            call.dtype_outside = forward.dtype
             self._begin_count(call)
+        return call
 
     def _begin(self, lead: Entry | None, training: bool, grad: bool) -> Forward:
         forward = Forward(lead, training, grad)
@@ -131,6 +155,14 @@ class Forwards:
         return forward
 
     def _embed(self, first: bool, module: nn.Module, args: Args, output: Any) -> None:
+        call = self._call
+        if call is not None and (routine := call.routine) and self._recorder.on_training_thread():
+            made = len(call.embedded)
+            is_due = made < len(routine.looked_up) and type(output) is Tensor
+            if is_due and output.shape == routine.looked_up[made] and torch.is_grad_enabled():
+                call.embedded.append(routine.embedded[made])
+                call.forward.dtype = routine.dtype
+                return
         if not isinstance(output, Tensor) or self._ignored():
             return
         if not self._recorder.on_training_thread():
@@ -142,8 +174,9 @@ class Forwards:
         if (call := self._call) is not None:
             if torch.is_grad_enabled() or private.in_custom_function() or not call.grad:
                 self._embedded(shape, dtype)
+                call.looked_up += (output.shape,) if call.signature else ()
             else:  # a teacher's, unless the model's only embedding is a frozen one
-                call.other_lookups.append(shape)
+                call.other_lookups += (shape,) * (len(call.other_lookups) < _MAX_PRESUMED)
         elif first and torch.is_grad_enabled():
             # The script reached past every hooked module. Its tokens can still be counted.
             forward = self._round = self._begin(None, module.training, True)
@@ -171,8 +204,9 @@ class Forwards:
             return
         try:
             if output is not None:  # None: the forward raised
-                call.output_size = output.numel() if isinstance(output, Tensor) else None
-                self._finish(call)
+                if call.routine is None or not self._finish_routine(call, call.routine):
+                    call.output_size = output.numel() if isinstance(output, Tensor) else None
+                    self._finish(call)
                 if call.grad and not self._hook_outputs(call.forward, output):
                     self._presume(call.forward)
         finally:
@@ -197,6 +231,24 @@ class Forwards:
         if resume is not None:
             self._recorder.switch(resume)
 
+    def _finish_routine(self, call: Call, routine: Routine) -> bool:
+        """False if the call has gone another way than its routine."""
+        is_alike = call.embedded == routine.embedded and not call.other_lookups
+        if is_alike:
+            routine.fill(call.forward)
+        if not (is_alike and routine.has_one_tensor):
+            call.inputs = inputs = Inputs(call.entry.names, call.args, call.kwargs or {})
+            if is_alike and routine.shapes:
+                self._count_values(call, inputs, routine.shapes)
+        return is_alike
+
+    def _count_values(self, call: Call, inputs: Inputs, shapes: list[tokens.Shape]) -> None:
+        # Counting takes a few small kernels, which must not become part of the script's graph.
+        if len(inputs.tensors) > 1 and self._recorder.captured is None:
+            stage = self._recorder.stage
+            tokens.add_masks(call.forward, inputs, shapes, stage)
+            tokens.add_documents(call.forward, inputs, self._ledger.windows(call.entry), stage)
+
     def _finish(self, call: Call) -> None:
         entry, forward, inputs = call.entry, call.forward, call.inputs
         if inputs is None:
@@ -204,22 +256,24 @@ class Forwards:
         if call.watch is not None:
             call.watch.stop()
         shapes = call.shapes = self._token_shapes(call, inputs)
-        stage, leading = self._recorder.stage, shapes[0] if shapes else inputs.leading_sizes()
+        leading = shapes[0] if shapes else inputs.leading_sizes()
         if entry.batch_first is None and call.watch is not None:
             entry.batch_first = call.watch.counter.is_batch_first(leading)
         if call.grad or forward.tokens is None:
             if call.grad and not forward.grad:
                 forward.grad, forward.tokens = True, None  # those were a teacher's tokens
             tokens.add_tokens(forward, shapes, batch_first=entry.batch_first)
-        # Counting takes a few small kernels, which must not become part of the script's graph.
-        if shapes and call.grad and len(inputs.tensors) > 1 and self._recorder.captured is None:
-            tokens.add_masks(forward, inputs, shapes, stage)
-            tokens.add_documents(forward, inputs, self._ledger.windows(entry), stage)
+        if shapes and call.grad:
+            self._count_values(call, inputs, shapes)
         if forward.tokens is None and forward.samples is None and leading:
             forward.samples = leading[0]
             if len(leading) > 1:
                 forward.samples, _ = tokens.rows_and_length(leading, entry.batch_first)
         self._end_count(call)
+        if call.signature and not call.other_lookups and (known := self._ledger.precedent(call)):
+            if len(entry.routines) >= MAX_ROUTINES:
+                entry.routines.clear()
+            entry.routines[call.signature] = Routine(call, inputs, known)
 
     def _token_shapes(self, call: Call, inputs: Inputs) -> list[tokens.Shape]:
         entry = call.entry
@@ -229,7 +283,7 @@ class Forwards:
             for find in self.stage_shapes:
                 if (shape := find(entry, inputs)) is not None:
                     return [shape]
-        return tokens.token_shapes(entry, inputs, call.embedded or call.other_lookups)
+        return tokens.token_shapes(entry, inputs, call.embedded or [*call.other_lookups])
 
     def _hook_outputs(self, forward: Forward, output: Any) -> bool:
         """False if a backward might reach this output without our hearing of it."""
@@ -239,13 +293,13 @@ class Forwards:
                 self._hooks.append((node.register_prehook(hook), forward))
             return node is not None
         if isinstance(output, Tensor):
-            outputs = [output]
+            outputs: Sequence[Tensor] = (output,)
         else:
             found: list[tuple[Any, Any]] = []
             tensors_in(output, found)
-            outputs = [tensor for _, tensor in found if tensor.requires_grad]
+            outputs = needing = [tensor for _, tensor in found if tensor.requires_grad]
             # The first are the loss and logits; the last, the top layer's states.
-            del outputs[_MAX_OUTPUT_HOOKS // 2 : -_MAX_OUTPUT_HOOKS // 2]
+            del needing[_MAX_OUTPUT_HOOKS // 2 : -_MAX_OUTPUT_HOOKS // 2]
             if not found:
                 return False
         for tensor in outputs:
@@ -303,5 +357,6 @@ class Forwards:
     def _end_step(self, draft: Draft) -> None:
         if self._call is not None and not private.in_backward():
             self._abandon()
-        self.before_backward()
+        if self._presumed or self._round is not None:
+            self.before_backward()
         self._hooks.clear()

@@ -23,14 +23,15 @@ _MAX_TERMS = 65536
 class Loss:
     """A step's loss in parts, some of which may still be on the device."""
 
+    scale: Scalar = None
+    # A trainer gave its own losses, so those that reach backward are ignored.
+    declared = False
+    unscaled = False
+    # If there are any, the terms are a sum over this many tokens.
+    token_counts: tuple[Scalar, ...] = ()
+
     def __init__(self) -> None:
         self.terms: list[tuple[Scalar, Scalar]] = []  # value and weight
-        self.scale: Scalar = None
-        # A trainer gave its own losses, so those that reach backward are ignored.
-        self.declared = False
-        self.unscaled = False
-        # If there are any, the terms are a sum over this many tokens.
-        self.token_counts: list[Scalar] = []
 
     def value(self) -> float | None:
         total = 0.0
@@ -83,7 +84,7 @@ class Losses:
     def begin(self, args: Args, kwargs: Kwargs) -> tuple[Activity, Any, Any] | None:
         if private.in_backward():  # a reentrant checkpoint's own backward
             return None
-        roots = argument(args, kwargs, 0, "tensors")
+        roots = args[0] if args else kwargs.get("tensors")
         self.on_backward_begin(roots)
         if self.in_backward:  # a trainer's, which we have followed from further out
             return None
@@ -113,6 +114,10 @@ class Losses:
             self._scale = None  # it was another model's
 
     def _add_roots(self, roots: Any, weights: Any) -> None:
+        if weights is None and type(roots) is Tensor:  # loss.backward()
+            if roots.numel() == 1:
+                self._add(roots, 1.0)
+            return
         roots = roots if isinstance(roots, (tuple, list)) else (roots,)
         weights = weights if isinstance(weights, (tuple, list)) else (weights,) * len(roots)
         for root, weight in zip(roots, weights, strict=False):

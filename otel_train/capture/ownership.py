@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import gc
 import weakref
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -21,11 +22,15 @@ class Role(enum.Enum):
     MASTER = enum.auto()  # holds copies of them, as mixed-precision optimizers do
 
 
+# An enum's members are slow to look up.
+FOREIGN, _MASTER = Role.FOREIGN, Role.MASTER
+
+
 class Ownership:
     def __init__(self, modules: list[nn.Module]) -> None:
         self._models = [weakref.ref(unwrap(module)) for module in modules]
         self._outer = weakref.WeakSet(modules)
-        self._roles: weakref.WeakKeyDictionary[Any, tuple[Role, int]] = weakref.WeakKeyDictionary()
+        self._roles: dict[int, tuple[Role, int, weakref.ref[Optimizer]]] = {}
         self._parameters: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._trainable = 0
         self._strangers: dict[int, weakref.ref[Any]] = {}
@@ -79,10 +84,12 @@ class Ownership:
         return id(parameter) in self._parameters
 
     def role(self, optimizer: Optimizer) -> Role:
-        known = self._roles.get(optimizer)
-        if known is None or known[1] != len(optimizer.param_groups):
-            known = self._roles[optimizer] = self._classify(optimizer), len(optimizer.param_groups)
-        return Role.FOREIGN if known[0] is Role.MASTER and self._seen_owner else known[0]
+        known = self._roles.get(id(optimizer))
+        if known is None or known[2]() is not optimizer or known[1] != len(optimizer.param_groups):
+            alive = weakref.ref(optimizer, partial(self._roles.pop, id(optimizer)))
+            known = self._classify(optimizer), len(optimizer.param_groups), alive
+            self._roles[id(optimizer)] = known
+        return FOREIGN if self._seen_owner and known[0] is _MASTER else known[0]
 
     def _classify(self, optimizer: Optimizer) -> Role:
         held = [p for group in optimizer.param_groups for p in group["params"]]

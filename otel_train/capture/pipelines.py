@@ -81,6 +81,7 @@ class Pipelines:
         for entry in entries.all:
             entry.counts_batch = entry.model() is models[0]
             entry.is_stage = entry.whole
+            entry.routines.clear()
         self._ranks = meshes.ranks_of(stages[0].group)
         self._discovery.settle_early()
         return True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from time import perf_counter
@@ -12,7 +11,7 @@ from otel_train.capture.late import value_of
 from otel_train.capture.recorder import Recorder
 from otel_train.capture.shares import Accountant
 from otel_train.capture.timeline import Split, Timeline
-from otel_train.records import PAUSE_PHASES, Progress, Record, ScalarRecord
+from otel_train.records import PAUSE_PHASES, Progress, Record, ScalarRecord, StepRecord
 
 # The first step waits this long, in case a first run.step() has values to add to it.
 _FIRST_STEP_GRACE_SECONDS = 1.0
@@ -27,15 +26,14 @@ class Reader:
         self._accountant = accountant
         self._is_training = is_training
         self._timeline = Timeline()
-        self._phase_seconds: Counter[str] = Counter()
+        self._total = Split()
         self._read_until = recorder.started_at
         self._warm_up = True
-        self._busy_seconds = 0.0
         # Of the step in progress, from the stretches that were cut off it.
         self._forwards: list[Forward] = []
-        self._step_seconds = self._lag_seconds = 0.0
+        self._lag_seconds = 0.0
         self._timed = True
-        self._cut_off = Split()
+        self._cut_off: Split | None = None
 
     def records(self, *, patient: bool = False) -> Iterator[Record]:
         queue = self._recorder.queue
@@ -51,30 +49,25 @@ class Reader:
                 values = {name: value_of(value) for name, value in item.values.items()}
                 known = {name: value for name, value in values.items() if value is not None}
                 yield ScalarRecord(item.kind, item.global_step, known, item.logged_at)
-            elif isinstance(item, Draft):
-                yield from self._fold(item)
+            elif isinstance(item, Draft) and (step := self._fold(item)) is not None:
+                yield step
 
-    def _fold(self, draft: Draft) -> Iterator[Record]:
+    def _fold(self, draft: Draft) -> StepRecord | None:
         split = self._timeline.split(draft.marks, _times(draft), warm_up=self._warm_up)
-        self._phase_seconds.update(split.seconds)
-        self._busy_seconds += split.busy_seconds
+        self._total.include(split)
         self._read_until = draft.ended_at
         self._lag_seconds = draft.lag_seconds
         self._timed &= draft.timed
-        self._step_seconds += split.step_seconds
         if len(self._forwards) < _MAX_CARRIED:
             self._forwards += draft.forwards
-        self._cut_off.seconds.update(split.seconds)
-        self._cut_off.busy_seconds += split.busy_seconds
+        if self._cut_off is not None:
+            split.include(self._cut_off)
+        self._cut_off = split if draft.number is None else None
         if draft.number is None:
-            return
-        whole, self._cut_off = self._cut_off, Split()
+            return None
         forwards, self._forwards = self._forwards, []
-        step_seconds = self._step_seconds if self._timed and not self._warm_up else None
-        self._step_seconds, self._warm_up, self._timed = 0.0, False, True
-        busy_seconds = None if step_seconds is None else whole.busy_seconds
-        record = self._accountant.record(draft, forwards, self._recorder.facts, step_seconds)
-        yield replace(record, phase_seconds=whole.seconds, busy_seconds=busy_seconds)
+        timed, self._warm_up, self._timed = self._timed and not self._warm_up, False, True
+        return self._accountant.record(draft, forwards, self._recorder.facts, split, timed)
 
     def progress(self, now: float) -> Progress:
         recorder = self._recorder
@@ -83,17 +76,17 @@ class Reader:
         if current not in drafts and current.marks[0][0] >= self._read_until:
             drafts.append(current)
         timeline, warm_up = replace(self._timeline), self._warm_up
-        seconds, open_seconds = Counter(self._phase_seconds), self._step_seconds
+        (total := Split()).include(self._total)
+        open_seconds = self._cut_off.step_seconds if self._cut_off else 0.0
         pausing = not self._is_training()
-        busy_seconds, steps = self._busy_seconds, 1
+        steps = 1
         for draft in drafts:
             is_open = draft is current and draft.number is None
             marks = _as_seen_now(draft.marks) if is_open else draft.marks
             times = [*(mark[0] for mark in marks), now if is_open else draft.ended_at]
             split = timeline.split(marks, times, warm_up=warm_up, pausing=pausing and is_open)
-            seconds.update(split.seconds)
+            total.include(split)
             open_seconds += split.step_seconds
-            busy_seconds += split.busy_seconds
             if draft.number is not None:
                 warm_up, steps = False, steps + 1
         phase = timeline.phase
@@ -103,12 +96,13 @@ class Reader:
             phase = "startup"
         # The device may be working through several steps that the host is done with.
         open_seconds = max(open_seconds - self._lag_seconds, 0.0) / steps
-        return Progress(phase, seconds, open_seconds, busy_seconds, recorder.last_checkpoint_at)
+        saved_at = recorder.last_checkpoint_at
+        return Progress(phase, total.seconds, open_seconds, total.busy_seconds, saved_at)
 
 
 def _times(draft: Draft) -> list[float]:
     on_device = draft.times
-    return on_device.times if on_device else [*(mark[0] for mark in draft.marks), draft.ended_at]
+    return on_device.times if on_device else [mark[0] for mark in draft.marks] + [draft.ended_at]
 
 
 def _as_seen_now(marks: list[Mark]) -> list[Mark]:

@@ -75,13 +75,13 @@ class Recorder:
         if self.held:
             return previous
         self.activity = activity
-        marks = self.draft.marks
-        marks.append(self._mark(activity))
+        marks, backlog = self.draft.marks, self.backlog
+        marks.append(self._mark(activity) if backlog.timer else (perf_counter(), activity, None))
         # Not within a gap, if it can be helped: the gap's phase depends on what ends it.
         if len(marks) > MAX_MARKS and (previous.__class__ is not str or len(marks) > 2 * MAX_MARKS):
             self._cut()
-        if self.backlog.waiting:
-            self.backlog.poll()
+        if backlog.waiting:
+            backlog.poll()
         return previous
 
     def begin_wait(self) -> None:
@@ -130,7 +130,7 @@ class Recorder:
         self.steps += 1
         self.worked = False
         draft.number = self.steps
-        draft.global_step = self.global_step
+        draft.global_step = self.facts.step_offset + self.steps
         self._hand_over()
         return draft
 
@@ -154,16 +154,17 @@ class Recorder:
         self.submit(Scalars(kind, step, values))
 
     def submit(self, item: Item) -> None:
-        self.backlog.hold(item)
+        if self.backlog.has_device:
+            self.backlog.hold(item)
         self.queue.append(item)
         if len(self.queue) > MAX_QUEUE:
             self.on_full()
 
     def stage(self, value: Any) -> Scalar:
         """A number, or a one-element tensor's value, without waiting for any device."""
-        if not isinstance(value, torch.Tensor):
-            return float(value)
         if type(value) is not torch.Tensor:
+            if type(value) is float or not isinstance(value, torch.Tensor):
+                return float(value)
             if any(not placement.is_replicate() for placement in getattr(value, "placements", ())):
                 return None  # only a collective could make the whole of it
             value = private.local_part(value)
@@ -171,6 +172,8 @@ class Recorder:
                 return None
         if self.captured is not None:
             return None
+        if self.backlog.knows_host and value.is_cpu:
+            return float(value.item())
         device = value.device
         if (reader := self.backlog.reader(device)) is not None:
             return reader.stage(value.detach())

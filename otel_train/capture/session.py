@@ -89,6 +89,7 @@ class Session:
         self._ledger = ledger = Ledger(recorder, enabled=settings.flops_per_token is None)
         self._dtype: torch.dtype | None = None
         self._device: torch.device | None = None
+        self._device_type = ""
         self.reader = Reader(recorder, Accountant(settings, faults, self._peaks), self._is_training)
         self.values = Values(recorder)
         self.memory = Memory(patches)
@@ -118,10 +119,8 @@ class Session:
         forwards.on_begin = patches.guard(self._before_forward)
         forwards.on_end = self.memory.after_forward
         losses.on_backward_end.insert(0, self._after_first_backward)
-        recorder.on_step_end += [
-            patches.guard(ledger.settle, "flops"),
-            patches.guard(self._first_step),
-        ]
+        self._end_first_step = patches.guard(self._first_step)
+        recorder.on_step_end += [patches.guard(ledger.settle, "flops"), self._end_first_step]
         recorder.on_mail.update(
             log=self.values.log, record=self.values.record, step=lambda _: self.steps.step_by_hand()
         )
@@ -181,19 +180,19 @@ class Session:
             self._peaks.device_count = len(models[0].device_ids) or 1  # type: ignore[arg-type]
 
     def _before_forward(self, call: Call) -> None:
-        assert call.inputs is not None
         if self._trainers.expected:
             self._trainers.look()
         if not self.recorder.steps:
+            assert call.inputs is not None
             self._ownership.note_callers()
             if not self.recorder.facts.layout_settled and call.forward.lead is call.entry:
                 self._settle_early()
             # With parameters offloaded to the host, only the inputs show the device.
             self._use_device([t.device for t in call.inputs.tensors if isinstance(t, torch.Tensor)])
-        device, timer = self._device, self.recorder.backlog.timer
+        kind, timer = self._device_type, self.recorder.backlog.timer
         if timer is not None and self.recorder.captured is None:
             timer.training_stream = timer.device.stream()
-        autocast = None if device is None or call.traced else autocast_dtype(device.type)
+        autocast = None if call.traced else autocast_dtype(kind)
         call.forward.dtype = autocast or call.forward.dtype or self._dtype
 
     def _first_devices(self) -> list[torch.device]:
@@ -207,7 +206,7 @@ class Session:
         )
         if device is None or device == self._device or self.recorder.captured is not None:
             return
-        self._device = device
+        self._device, self._device_type = device, device.type
         reader = self.recorder.backlog.timer = self.recorder.backlog.reader(device)
         self.memory.device = opened = reader.device if reader else None
         name, uuid = (opened.name, opened.uuid) if opened else (device.type, None)
@@ -221,11 +220,12 @@ class Session:
         self._settle()
 
     def _first_step(self, draft: Draft) -> None:
-        if not self.recorder.steps:
-            self._settle()
-            self._survey()
-            self._use_device([])
-            self._ledger.check_parts(self._forwards.entries.all, draft)
+        hooks = self.recorder.on_step_end
+        self.recorder.on_step_end = [hook for hook in hooks if hook is not self._end_first_step]
+        self._settle()
+        self._survey()
+        self._use_device([])
+        self._ledger.check_parts(self._forwards.entries.all, draft)
 
     def look_around(self, *, final: bool = False) -> None:
         """From the background thread: what must be seen even while no hook runs."""
@@ -233,7 +233,7 @@ class Session:
             self._discovery.locate()
             with contextlib.suppress(Exception):  # the script may be changing the model just now
                 self._discovery.settle_early()
-        if self.memory.device is None:
+        if self.memory.device is None and not self.recorder.steps:
             self.memory.adopt(self._first_devices())
         self.memory.while_idle(final=final)
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from otel_train.capture.drafts import Draft, Forward
 from otel_train.capture.flops.work import Count, Term
-from otel_train.capture.late import value_of
+from otel_train.capture.late import Scalar, value_of
 from otel_train.capture.peak import PeakFinder
+from otel_train.capture.timeline import Split
 from otel_train.faults import Faults
 from otel_train.records import Facts, Layout, StepRecord
 from otel_train.settings import Settings
@@ -20,6 +21,10 @@ def _sum(values: Iterable[float | None]) -> float | None:
     """Unknown if any part is, or if there is none."""
     parts = list(values)
     return None if not parts or None in parts else sum(part or 0 for part in parts)
+
+
+def _values(scalars: Mapping[str, Scalar] | None) -> dict[str, float | None]:
+    return {name: value_of(value) for name, value in scalars.items()} if scalars else {}
 
 
 def _share(amount: float | None, ranks: int) -> float | None:
@@ -32,26 +37,44 @@ class Accountant:
         self._faults = faults
         self._peaks = peaks
         self._has_tokens = False
+        self._last: tuple[list[object], Facts | None, dict[str, Any]] = [], None, {}
 
     def record(
-        self, draft: Draft, forwards: list[Forward], facts: Facts, step_seconds: float | None
+        self, draft: Draft, forwards: list[Forward], facts: Facts, split: Split, timed: bool
     ) -> StepRecord:
-        given = {name: value_of(value) for name, value in (draft.overrides or {}).items()}
-        norms = [value_of(norm) for norm in draft.grad_norms]
-        grad_norm = None if None in norms or not norms else math.hypot(*filter(None, norms))
-        rates = {group: value_of(rate) for group, rate in (draft.learning_rates or {}).items()}
+        given = _values(draft.overrides)
+        grad_norm = None
+        if draft.grad_norms and None not in (norms := list(map(value_of, draft.grad_norms))):
+            grad_norm = math.hypot(*filter(None, norms))
         return StepRecord(
             number=draft.number or 0,
             global_step=draft.global_step,
             ended_at=draft.ended_at + draft.lag_seconds,
-            step_seconds=step_seconds,
+            step_seconds=split.step_seconds if timed else None,
+            phase_seconds=split.seconds,
+            busy_seconds=split.busy_seconds if timed else None,
             skipped=bool(value_of(draft.skipped)),
             loss=given["loss"] if "loss" in given else _loss(draft, facts),
             loss_scale=value_of(draft.loss.scale),
             grad_norm=given.get("grad_norm", grad_norm),
-            learning_rates={group: rate for group, rate in rates.items() if rate is not None},
-            **({} if facts.layout is None else self._work(forwards, given, facts, facts.layout)),
+            learning_rates={
+                g: r for g, r in _values(draft.learning_rates).items() if r is not None
+            },
+            **self._recall_work(forwards, given, facts),
         )
+
+    def _recall_work(
+        self, forwards: list[Forward], given: dict[str, Any], facts: Facts
+    ) -> dict[str, Any]:
+        """A step made of the same routines as the last has done the same work."""
+        if facts.layout is None:
+            return {}
+        routines = [None if f.padding or f.labels or f.spans else f.routine for f in forwards]
+        if given or not routines or None in routines:
+            return self._work(forwards, given, facts, facts.layout)
+        if routines != self._last[0] or facts is not self._last[1]:
+            self._last = routines, facts, self._work(forwards, given, facts, facts.layout)
+        return self._last[2]
 
     def _work(
         self, forwards: list[Forward], given: dict[str, Any], facts: Facts, layout: Layout

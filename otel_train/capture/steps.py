@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -18,11 +19,12 @@ from otel_train.capture import private
 from otel_train.capture.drafts import Activity, Draft
 from otel_train.capture.late import Scalar
 from otel_train.capture.losses import Losses
-from otel_train.capture.ownership import Ownership, Role
+from otel_train.capture.ownership import FOREIGN, Ownership, Role
 from otel_train.capture.patches import Args, Kwargs, Patches, wrapped
 from otel_train.capture.recorder import Recorder
 
 MAX_GROUPS = 8
+_UNSEEN: tuple[Any, int, list[str]] = None, -1, []
 
 
 class Steps:
@@ -71,12 +73,12 @@ class Steps:
             return None
         recorder = self._recorder
         recorder.read_mail()
-        if self._ownership.role(optimizer) is Role.FOREIGN:
+        if self._ownership.role(optimizer) is FOREIGN:
             return None
         if self._resume is None:
             self._resume = recorder.switch("optimizer")
         self._inside, self._losses.repeating = id(optimizer), False
-        if callable(closure := kwargs.get("closure")):
+        if kwargs and callable(closure := kwargs.get("closure")):
             return args, {**kwargs, "closure": wrapped(closure, None, self._closure_done, None)}
         if len(args) == 2 and callable(args[1]) and not isinstance(args[1], torch.nn.Module):
             return (args[0], wrapped(args[1], None, self._closure_done, None)), kwargs
@@ -96,7 +98,7 @@ class Steps:
         elif not self._losses.in_backward:
             self._recorder.read_mail()
             self._updated(optimizer)
-        elif self._ownership.role(optimizer) is not Role.FOREIGN:
+        elif self._ownership.role(optimizer) is not FOREIGN:
             if not self._stepped_in_backward or not _is_per_parameter(optimizer):
                 self._note_rates(optimizer)
             self._stepped_in_backward = True
@@ -115,7 +117,7 @@ class Steps:
         recorder, key = self._recorder, id(optimizer)
         begun = self._inside == key
         self._leave()
-        if self._ownership.role(optimizer) is Role.FOREIGN:
+        if self._ownership.role(optimizer) is FOREIGN:
             if not recorder.sighted:
                 self._losses.discard()
             return
@@ -162,20 +164,22 @@ class Steps:
 
     def _note_rates(self, optimizer: Optimizer) -> None:
         draft = self._recorder.draft
-        draft.learning_rates = {**(draft.learning_rates or {}), **self._rates(optimizer)}
+        rates = self._rates(optimizer)
+        draft.learning_rates = draft.learning_rates | rates if draft.learning_rates else rates
         if self._manual or self._held:
             self._round.add(id(optimizer))
 
     def _rates(self, optimizer: Optimizer, later: bool = False) -> dict[str, Scalar]:
         if later and _is_per_parameter(optimizer) and self._groups.has_per_parameter:
             return {}
-        stage, labels = self._recorder.stage, self._groups.of(optimizer)
-        return {
-            label: stage(rate)
-            for label, group in zip(labels, optimizer.param_groups, strict=False)
-            if isinstance(rate := group.get("lr"), (float, int))
-            or (isinstance(rate, torch.Tensor) and rate.numel() == 1)
-        }
+        rates: dict[str, Scalar] = {}
+        groups = iter(optimizer.param_groups)
+        for label in self._groups.of(optimizer):
+            if type(rate := next(groups).get("lr")) is float:
+                rates[label] = rate
+            elif isinstance(rate, (float, int)) or (isinstance(rate, Tensor) and rate.numel() == 1):
+                rates[label] = self._recorder.stage(rate)
+        return rates
 
     def hold(self) -> None:
         """A trainer's own step begins, and will have more to say after its optimizers are done."""
@@ -215,7 +219,7 @@ class _GroupLabels:
     """Numbers parameter groups across optimizers, in the order of their first steps."""
 
     def __init__(self) -> None:
-        self._labels: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
+        self._labels: dict[int, tuple[Any, int, list[str]]] = {}
         # By the id of each group's first parameter, so that a rebuilt optimizer keeps its labels.
         self._numbers: dict[int | None, str] = {}
 
@@ -224,9 +228,10 @@ class _GroupLabels:
         return None in self._numbers
 
     def of(self, optimizer: Optimizer) -> list[str]:
-        labels = self._labels.get(optimizer)
-        if labels is None or len(labels) < min(len(optimizer.param_groups), MAX_GROUPS):
-            labels = self._labels[optimizer] = []
+        alive, size, labels = self._labels.get(id(optimizer), _UNSEEN)
+        if size != len(optimizer.param_groups) or alive() is not optimizer:
+            alive, labels = weakref.ref(optimizer, partial(self._labels.pop, id(optimizer))), []
+            self._labels[id(optimizer)] = alive, len(optimizer.param_groups), labels
             for index, group in enumerate(optimizer.param_groups):
                 key = id(group["params"][0]) if group["params"] else index
                 shared = None if _is_per_parameter(optimizer) else key

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import pairwise
+from dataclasses import dataclass
 
-from otel_train.capture.drafts import WAITING, Activity, Forward, Mark
+from otel_train.capture.drafts import WAITING, Mark
 from otel_train.records import PAUSE_PHASES
 
 _GAPS = ("other", "data")
 
 
-@dataclass
 class Split:
-    seconds: Counter[str] = field(default_factory=Counter)
-    step_seconds: float = 0.0  # outside the pauses
-    busy_seconds: float = 0.0  # of those, not waiting for other ranks
+    step_seconds = 0.0  # outside the pauses
+    busy_seconds = 0.0  # of those, not waiting for other ranks
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+
+    def include(self, other: Split) -> None:
+        self.step_seconds += other.step_seconds
+        self.busy_seconds += other.busy_seconds
+        seconds = self.seconds
+        for phase, length in other.seconds.items():
+            seconds[phase] = seconds.get(phase, 0.0) + length
 
 
 @dataclass
@@ -34,32 +40,36 @@ class Timeline:
 
         `pausing` takes a last gap after an eval forward to be eval too: it has yet to end.
         """
-        split = Split()
-        gap: list[tuple[str, float, bool]] = []
+        # Each stretch's phase, length and whether it is a wait. The gap begins at `gap`.
+        stretches: list[tuple[str, float, bool]] = []
+        gap, phase, is_forward = 0, self.phase, False
+        for index, (_, activity, _) in enumerate(marks):
+            if not (waiting := activity is WAITING):
+                is_forward = not isinstance(activity, str)
+                phase = activity if isinstance(activity, str) else activity.phase
+            if phase not in _GAPS:
+                pause = phase if is_forward and phase in PAUSE_PHASES else None
+                if pause and self.pause:
+                    stretches[gap:] = [(pause, length, wait) for _, length, wait in stretches[gap:]]
+                self.pause, gap = pause, index + 1
+            stretches.append((phase, times[index + 1] - times[index], waiting))
+        self.phase = phase
+        if pausing and self.pause:
+            stretches[gap:] = [(self.pause, length, wait) for _, length, wait in stretches[gap:]]
+        return _add_up(stretches, warm_up)
 
-        def add(phase: str, length: float, waiting: bool) -> None:
-            if phase not in PAUSE_PHASES:
-                split.step_seconds += length
-                split.busy_seconds += 0.0 if waiting or warm_up else length
-                phase = "startup" if warm_up else phase
-            split.seconds[phase] += length  # type: ignore[assignment]
 
-        def close_gap(pause: str | None) -> None:
-            for phase, length, waiting in gap:
-                add(pause or phase, length, waiting)
-            gap.clear()
-
-        activity: Activity = self.phase
-        for mark, (start, stop) in zip(marks, pairwise(times), strict=True):
-            length, waiting = max(stop - start, 0.0), mark[1] is WAITING
-            activity = activity if waiting else mark[1]
-            phase = self.phase = activity.phase if isinstance(activity, Forward) else activity
-            if phase in _GAPS:
-                gap.append((phase, length, waiting))
-                continue
-            pause = phase if isinstance(activity, Forward) and phase in PAUSE_PHASES else None
-            close_gap(pause if self.pause else None)
-            self.pause = pause
-            add(phase, length, waiting)
-        close_gap(self.pause if pausing else None)
-        return split
+def _add_up(stretches: list[tuple[str, float, bool]], warm_up: bool) -> Split:
+    split = Split()
+    seconds, step, busy = split.seconds, 0.0, 0.0
+    for phase, length, waiting in stretches:
+        length = length if length > 0 else 0.0
+        if phase not in PAUSE_PHASES:
+            step += length
+            if warm_up:
+                phase = "startup"
+            elif not waiting:
+                busy += length
+        seconds[phase] = seconds.get(phase, 0.0) + length
+    split.step_seconds, split.busy_seconds = step, busy
+    return split

@@ -96,10 +96,10 @@ def add_masks(forward: Forward, inputs: Inputs, shapes: list[Shape], stage: Stag
         tensor = private.local_part(tensor)
         if name in _LABELS:
             if is_integral(tensor):
-                forward.labels.append(stage(torch.count_nonzero(tensor >= 0)))
+                forward.labels += (stage(torch.count_nonzero(tensor >= 0)),)
         elif tensor.dim() <= 2:
             real = tensor if _MASKS[name] else tensor == 0
-            forward.padding.append((tensor.numel(), stage(torch.count_nonzero(real))))
+            forward.padding += ((tensor.numel(), stage(torch.count_nonzero(real))),)
 
 
 def add_documents(
@@ -120,9 +120,12 @@ def add_documents(
         if isinstance(bounds, Tensor) and bounds.dim() == 1 and not bounds.is_meta:
             lengths = bounds.diff().float()
             spans = lengths if window is None else lengths.clamp(max=window)
-            forward.spans[window] = stage((lengths * spans).sum() / lengths.sum())
+            forward.spans = {
+                **forward.spans,
+                window: stage((lengths * spans).sum() / lengths.sum()),
+            }
         elif isinstance(positions, Tensor) and positions.dim() <= 2 and not positions.is_meta:
             spans = 2.0 * private.local_part(positions) + 1
             if window is not None:
                 spans = spans.masked_fill(spans > 2 * window, window)
-            forward.spans[window] = stage(spans.mean())
+            forward.spans = {**forward.spans, window: stage(spans.mean())}

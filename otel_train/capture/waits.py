@@ -93,8 +93,10 @@ class Waits:
             evidence.add_reducing("ddp", self._ddp_groups)
 
     def _before_backward(self, roots: Any) -> None:
-        root = roots[0] if isinstance(roots, tuple | list) and roots else roots
-        node = getattr(root, "grad_fn", None) if self._discovery.found_ddp else None
+        if not self._discovery.found_ddp:
+            return
+        root = roots[0] if isinstance(roots, (tuple, list)) and roots else roots
+        node = getattr(root, "grad_fn", None)
         if node is not None and not private.compiled_autograd_is_on():
             node.register_prehook(self._queue)  # first of all, so that it runs ahead of DDP's
 

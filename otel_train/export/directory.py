@@ -28,6 +28,8 @@ ENDPOINT_YIELD = "endpoint.yield"
 # Each holds the monotonic time at which the latest delivery read the ranks' files.
 SCRAPED = "scraped"
 PUSHED = "pushed"
+# The name of a snapshot file that the endpoint has had to leave out.
+DAMAGED = "damaged"
 
 _SHARED_VARIABLES = (
     "OTEL_EXPORTER_OTLP_",
@@ -104,6 +106,9 @@ def write_json(path: Path, value: Any) -> None:
     draft = path.with_name(f"{path.name}.{os.getpid()}-{threading.get_ident()}.draft")
     try:
         with open(open_private(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), "wb") as file:
+            # ext4 flushes a file that replaces another, unless its blocks are there already.
+            with contextlib.suppress(AttributeError, OSError):
+                os.posix_fallocate(file.fileno(), 0, len(data))
             file.write(data)
         draft.replace(path)
     except OSError:

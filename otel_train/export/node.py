@@ -6,6 +6,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -72,6 +73,7 @@ class NodeExport:
         self._push = "otlp" in settings.exporters and otlp_is_installed(faults)
         self._directory = directory_for(settings)
         self._port: int | None = None
+        self._told_of_damage = self._push_fails = False
         self._starter: subprocess.Popen[bytes] | None = None
         self._awaiting_helper = False
         self._own_seat: seat.Seat | None = None
@@ -88,6 +90,7 @@ class NodeExport:
                 "an endpoint of its own. Point OTEL_TRAIN_RUNTIME_DIR at a local directory."
             )
             faults.report("export", "directory", message)
+        self._damage_note = self._directory / files.DAMAGED
 
     def destinations(self) -> list[str]:
         self._port = seat.published_port(self._directory) or self._port
@@ -101,18 +104,31 @@ class NodeExport:
 
     def publish(self, snapshot: Snapshot) -> None:
         with self._faults.shield("export", "publishing to the runtime directory"):
-            files.prepare(self._directory)
-            self.file.hold_lock()
+            if not self.file.holds_lock():
+                files.prepare(self._directory)
+                self.file.take_lock()
+                # The endpoint has gone with the directory, and not for a fault of its own.
+                self._awaiting_helper, self._own_seat = False, None
             self.file.write(snapshot)
             if self._scrape or self._push:
                 with self._faults.shield("export", f"serving on {self._settings.host}"):
                     self._keep_endpoint_up()
         if self._push:
             self._count_failed_push()
+        if not self._told_of_damage and os.access(self._damage_note, os.F_OK):
+            self._tell_of_damage()
+
+    def _tell_of_damage(self) -> None:
+        path = self._directory / str(files.read_json(self._damage_note))
+        if os.path.lexists(path):
+            self._told_of_damage = True
+            message = f"the endpoint leaves out {path}, which is damaged or of another version."
+            self._faults.report("export", "damage", message)
 
     def _count_failed_push(self) -> None:
         push = files.read_json(self._directory / files.PUSHED)
-        if isinstance(push, dict) and not push.get("sent") and push != self._failed_push:
+        self._push_fails = isinstance(push, dict) and not push.get("sent")
+        if self._push_fails and push != self._failed_push:
             self._failed_push = push
             message = "an OTLP push failed: check the collector at OTEL_EXPORTER_OTLP_ENDPOINT."
             self._faults.report("export", "push", message)
@@ -160,8 +176,7 @@ class NodeExport:
         self._starter = subprocess.Popen(
             [sys.executable, "-c", _BOOTSTRAP, *("" if a is None else str(a) for a in arguments)],
             pass_fds=[descriptor for descriptor in descriptors if descriptor is not None],
-            # PYTHONPATH may hold a sitecustomize, such as opentelemetry-instrument's.
-            env={name: value for name, value in os.environ.items() if name != "PYTHONPATH"},
+            env=_helper_variables(),
             cwd="/",
             # torchrun kills the rank's process group, and waits for its pipes to close.
             start_new_session=True,
@@ -187,9 +202,22 @@ class NodeExport:
         self.file.release()
         if self._starter is not None:
             _wait(lambda: self._starter is None or self._starter.poll() is not None, 0.2)
+        if self._own_seat is None and files.has_sidecar(self._directory):
+            return
         dies_with_job = launch.in_kubernetes() or launch.scheduler_job() is not None
-        if self._own_seat is not None or (dies_with_job and not files.has_sidecar(self._directory)):
-            wait_for_delivery(self._directory, linger_seconds, scrape=self._scrape, push=self._push)
+        scrape = self._scrape and (dies_with_job or self._own_seat is not None)
+        # A push takes a moment, and any container would end the endpoint along with the rank.
+        push = self._push and not self._push_fails
+        wait_for_delivery(self._directory, linger_seconds, scrape=scrape, push=push)
+
+
+def _helper_variables() -> dict[str, str]:
+    # PYTHONPATH may hold a sitecustomize, such as opentelemetry-instrument's.
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    for name, value in variables.items():
+        if value and re.fullmatch(r"OTEL_EXPORTER_OTLP_\w*(CERTIFICATE|CLIENT_KEY)", name):
+            variables[name] = os.path.abspath(value)  # the helper leaves this directory
+    return variables
 
 
 def wait_for_delivery(directory: Path, seconds: float, *, scrape: bool, push: bool) -> None:

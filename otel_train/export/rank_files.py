@@ -15,6 +15,7 @@ from typing import Any
 
 from otel_train.catalogue import METRICS
 from otel_train.export.directory import (
+    DAMAGED,
     ENDED_SECONDS,
     close_in_child,
     is_same_file,
@@ -38,12 +39,13 @@ class RankFile:
         self._lock_path = self._path.with_suffix(".lock")
         # The rank's SIGTERM marker writes to this file: a dead rank with text in it was stopped.
         self.lock: int | None = None
-        self.hold_lock()
+        self.take_lock()
 
-    def hold_lock(self) -> None:
-        """Take the lock, or take it anew if its file was deleted."""
-        if self.lock is not None and is_same_file(self.lock, self._lock_path):
-            return
+    def holds_lock(self) -> bool:
+        """False once its file, or the directory, has been deleted."""
+        return self.lock is not None and is_same_file(self.lock, self._lock_path)
+
+    def take_lock(self) -> None:
         descriptor = open_private(self._lock_path)
         if self.lock is None:
             self.lock = descriptor
@@ -96,6 +98,7 @@ class RankReader:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._last_alive: dict[Path, float] = {}
+        self._damaged: set[Path] = set()
 
     def read(self) -> list[Snapshot]:
         """One snapshot for each run and rank: a restarted rank replaces its old self."""
@@ -111,6 +114,7 @@ class RankReader:
             # The lock first: a rank writes its last snapshot before it lets go.
             alive = _is_alive(lock_path)
             if (parsed := _parse(read_json(path))) is None:
+                self._note_damage(path)
                 continue
             snapshot, written = parsed
             now = time.monotonic()
@@ -126,6 +130,13 @@ class RankReader:
                 state = "stopped" if _has_text(lock_path) else "lost"
                 snapshot = dataclasses.replace(snapshot, state=state, phase=None)
             yield dataclasses.replace(snapshot, age_seconds=max(now - written, 0.0))
+
+    def _note_damage(self, path: Path) -> None:
+        """The endpoint has no stderr, so it leaves this for the ranks to say."""
+        if path not in self._damaged and os.path.lexists(path):
+            self._damaged.add(path)
+            with contextlib.suppress(OSError):
+                write_json(self._directory / DAMAGED, path.name)
 
 
 def _precedence(snapshot: Snapshot) -> tuple[bool, float]:

@@ -79,11 +79,16 @@ class GpuWatch:
         self._readings: dict[str, tuple[float, Any]] = {}
         self._totals: dict[str, float] = {}
         self._last_totals: dict[str, float] = {}
+        self._asked_at: float | None = None
         self._stopping = threading.Event()
         threading.Thread(target=self._run, name="otel-train-nvml", daemon=True).start()
 
     def values(self) -> dict[str, Any]:
         oldest = time.monotonic() - STALE_SECONDS
+        if self._asked_at is not None and self._asked_at < oldest:
+            self._asked_at = None
+            message = f"NVML has not answered for {STALE_SECONDS:.0f} s, so GPU health is absent."
+            self._faults.report("device", "nvml", message)
         return {name: value for name, (at, value) in self._readings.copy().items() if at > oldest}
 
     def stop(self) -> None:
@@ -104,6 +109,7 @@ class GpuWatch:
             return
         absent = (pynvml.NVMLError_NotSupported, pynvml.NVMLError_FunctionNotFound)
         while fields and not self._stopping.is_set():
+            self._asked_at = time.monotonic()
             for name, read in list(fields.items()):
                 try:
                     self._store(name, read())
@@ -113,6 +119,7 @@ class GpuWatch:
                     self._readings.pop(name, None)
                     message = f"reading NVML failed ({messages.describe(error)})."
                     self._faults.report("device", "nvml", message)
+            self._asked_at = None
             self.cpu_seconds = time.thread_time()
             self.has_tried.set()
             self._stopping.wait(INTERVAL_SECONDS)

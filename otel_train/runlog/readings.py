@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from otel_train.runlog.rows import Row, unix_time
 
+MAX_NAMES = 1000
 _LAST_VALUES = ("loss", "grad_norm", "loss_scale")
 _MEMORY = ("peak_allocated_bytes", "peak_reserved_bytes", "capacity_bytes", "resident_bytes")
 
@@ -96,6 +97,8 @@ class Readings:
         due: dict[str, float] = {}
         skipped: dict[str, float] = {}
         for name, value in row.get("values", {}).items():
+            if len(self._logged_at) >= MAX_NAMES and name not in self._logged_at:
+                continue
             is_due = step % self._every == 0 or self._logged_at.get(name) not in (step - 1, step)
             (due if is_due else skipped)[name] = float(value)
             self._logged_at[name] = step

@@ -140,7 +140,7 @@ def test_times_are_the_devices_when_the_host_runs_ahead(device):
     assert now.tokens_per_second == 64 / 7.5
     assert now.busy_seconds == pytest.approx(5 * 3.5, abs=0.3)
     # The published phases add up to the wall time, which the simulated clock does not take.
-    phases = run._session.reader._phase_seconds
+    phases = run._session.reader._total.seconds
     assert [phases[p] for p in ("forward", "backward", "optimizer", "other", "eval")] == [
         5,
         10,

@@ -1,7 +1,5 @@
 """MFU against published runs: the real models on the meta device, at the published step times."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -44,7 +42,7 @@ def flops_per_token(sizes, length):
 def mfu(token_flops, tokens_per_second, peak):
     totals = StepTotals()
     step = StepRecord(2, 2, 0, 1.0, tokens=tokens_per_second, peak_flops=peak)
-    totals.add(replace(step, flops=tokens_per_second * token_flops))
+    totals.add(step._replace(flops=tokens_per_second * token_flops))
     return 100 * totals.values(0, 0)["mfu"]
 
 

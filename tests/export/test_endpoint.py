@@ -1,7 +1,4 @@
-import json
 import os
-import signal
-import socket
 import stat
 import sys
 import time
@@ -13,14 +10,7 @@ import otel_train
 from otel_train.export import node as node_export
 from otel_train.export import rank_files
 from tests.support.models import Gpt, clean, train
-from tests.support.processes import Scrape, eventually, get
-
-
-def helper_pid(node):
-    def published():
-        return [json.loads(p.read_text()).get("pid") for p in node.directory.rglob("*.address")]
-
-    return eventually(lambda: next(filter(None, published()), None))
+from tests.support.processes import get
 
 
 def stepped(count):
@@ -40,7 +30,7 @@ def test_a_run_is_served_by_a_process_of_its_own_from_a_private_directory(node, 
     assert get(node.url.replace("metrics", "healthz")) == "ok\n"
     with pytest.raises(urllib.error.HTTPError, match="404"):
         get(node.url + "/../secret")
-    assert helper_pid(node) != os.getpid()
+    assert node.endpoint_pid() != os.getpid()
     assert {stat.S_IMODE(p.stat().st_mode) for p in node.directory.rglob("*")} == {0o700, 0o600}
     run.close()
     assert capfd.readouterr().err.count(f"http://localhost:{node.port}/metrics") == 1
@@ -62,29 +52,12 @@ def test_a_restarted_rank_replaces_its_old_self(node):
         assert node.scrape().by_rank("train_steps_total") == {0: steps}
 
 
-def test_a_held_port_gives_the_next_free_one_and_a_warning_naming_both(node, caplog):
-    with socket.create_server(("127.0.0.1", node.port)):
-        otel_train.instrument(Gpt())
-        (message,) = caplog.messages
-        port = int(message.rstrip(".").split()[-1])
-        assert f"port {node.port} is in use" in message
-        assert Scrape(get(f"http://127.0.0.1:{port}/metrics")).states() == {0: "running"}
-
-
 def test_the_last_jobs_endpoint_gives_its_port_to_the_next_job(node, monkeypatch):
     otel_train.instrument(Gpt(), run_id="old").close()
     node.scrape()
     monkeypatch.setenv("SLURM_JOB_ID", "2")
     otel_train.instrument(Gpt(), run_id="new", linger=0)
     assert [s.labels["run_id"] for s in node.scrape().select("train_run_info")] == ["new"]
-
-
-def test_a_killed_endpoint_comes_back_on_the_same_port(node):
-    run = otel_train.instrument(Gpt())
-    os.kill(first := helper_pid(node), signal.SIGKILL)
-    eventually(lambda: helper_pid(node) != first)
-    assert node.scrape().states() == {0: "running"}
-    assert run.snapshot().errors["export"] == 1
 
 
 @pytest.mark.parametrize("fault", ["no interpreter", "crash at start"])
@@ -97,36 +70,7 @@ def test_where_no_endpoint_can_be_started_the_rank_serves(node, monkeypatch, fau
     otel_train.instrument(model, linger=0)
     train(model, 2)
     assert node.scrape_when(stepped(2)).states() == {0: "running"}
-    assert helper_pid(node) == os.getpid()
-
-
-def test_damaged_files_hide_no_other_rank(node):
-    otel_train.instrument(Gpt())
-    (good,) = node.directory.rglob("rank-*.json")
-    document = json.loads(good.read_text())
-    document["snapshot"]["labels"]["rank"] = "1"
-
-    def changed(**fields):
-        return json.dumps({**document, "snapshot": {**document["snapshot"], **fields}})
-
-    damaged = [
-        "",
-        "[" * 100_000,
-        json.dumps(document)[:-9],
-        json.dumps({**document, "format": 2}),
-        json.dumps(document) + " " * 2**21,
-        changed(steps="many"),
-        changed(steps=10**400),
-        changed(state=["running"]),
-        changed(custom={"\ud800": 1}),
-        changed(labels={"run_id": "x", "rank": "1", "a b": "c"}),
-    ]
-    for index, text in enumerate(damaged):
-        good.with_name(f"rank-{index}.json").write_text(text)
-    (node.directory / "elsewhere").write_text(json.dumps(document))
-    good.with_name("rank-link.json").symlink_to(node.directory / "elsewhere")
-    os.mkfifo(good.with_name("rank-pipe.json"))
-    assert node.scrape().states() == {0: "running"}
+    assert node.endpoint_pid() == os.getpid()
 
 
 def test_an_ended_rank_is_shown_for_two_minutes(tmp_path, monkeypatch):

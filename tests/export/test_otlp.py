@@ -1,42 +1,137 @@
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+import os
+import re
 
+import certifi
 import pytest
-from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 
 import otel_train
-from tests.support.models import Gpt, train
+from otel_train.catalogue import METRICS
+from tests.support.cluster import output
+from tests.support.collectors import grpc_collector, http_collector
+from tests.support.models import Gpt, clean, train
 from tests.support.processes import eventually
 
+COLLECTORS = {"http/protobuf": http_collector, "grpc": grpc_collector}
+UNITS = {
+    "s": "seconds",
+    "By": "bytes",
+    "W": "watts",
+    "J": "joules",
+    "Cel": "celsius",
+    "Hz": "hertz",
+}
 
-def test_with_otlp_alone_no_port_is_bound_and_the_end_is_pushed_at_once(node, monkeypatch):
-    received = []
 
-    class Receiver(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers["Content-Length"]))
-            received.append((self.headers["x-team"], ExportMetricsServiceRequest.FromString(body)))
-            self.send_response(200)
-            self.end_headers()
+def translated(name, unit, is_counter):
+    """By OpenTelemetry's Prometheus compatibility specification."""
+    words = re.split(r"[^A-Za-z0-9]+", name)
+    main, _, per = re.sub(r"\{.*?\}", "", unit).partition("/")
+    suffixes = ["ratio" if main == "1" and not is_counter else UNITS.get(main, main)]
+    suffixes += [{"s": "per_second", "": ""}[per], "total" * is_counter]
+    return "_".join(words + [suffix for suffix in suffixes if suffix and suffix not in words])
 
-    with HTTPServer(("127.0.0.1", 0), Receiver) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setenv("OTEL_METRICS_EXPORTER", "otlp")
-        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "x-team=speech")
+
+def series_of(request):
+    (resource,) = request.resource_metrics
+    return {
+        (
+            translated(metric.name, metric.unit, metric.HasField("sum")),
+            frozenset((item.key, item.value.string_value) for item in point.attributes),
+        ): point.as_double
+        for metric in resource.scope_metrics[0].metrics
+        for point in (*metric.gauge.data_points, *metric.sum.data_points)
+    }
+
+
+@pytest.fixture(scope="module")
+def keys(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("keys")
+    subject = ["-subj", "/CN=collector", "-addext", "subjectAltName=IP:127.0.0.1"]
+    files = ["-keyout", folder / "key.pem", "-out", folder / "cert.pem"]
+    output("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject, *files)
+    return folder
+
+
+@pytest.fixture
+def push_to(node, monkeypatch):
+    def push_to(url, exporters="otlp", **settings):
+        monkeypatch.setenv("OTEL_METRICS_EXPORTER", exporters)
         monkeypatch.setenv("OTEL_METRIC_EXPORT_INTERVAL", "3600000")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        for name, value in {"endpoint": url, **settings}.items():
+            monkeypatch.setenv(f"OTEL_EXPORTER_OTLP_{name.upper()}", str(value))
+
+    return push_to
+
+
+def test_every_name_translates_to_that_of_the_scrape():
+    names = [translated(metric.name, metric.unit, metric.counter) for metric in METRICS]
+    assert names == [metric.prometheus_name for metric in METRICS]
+
+
+@pytest.mark.parametrize("secure", [False, True], ids=["plain", "TLS"])
+@pytest.mark.parametrize("protocol", COLLECTORS)
+def test_the_last_push_has_the_headers_and_the_values_of_the_scrape(
+    node, push_to, monkeypatch, keys, protocol, secure
+):
+    with COLLECTORS[protocol](keys if secure else None) as (url, received):
+        trust = {"certificate": "cert.pem", "compression": "gzip"} if secure else {}
+        monkeypatch.chdir(keys)
+        monkeypatch.setenv("REQUESTS_CA_BUNDLE", certifi.where())
+        push_to(url, "prometheus,otlp", protocol=protocol, headers="x-team=speech", **trust)
         monkeypatch.setenv("OTEL_SERVICE_NAME", "pretraining")
         model = Gpt()
-        with otel_train.instrument(model):
+        with otel_train.instrument(model, flops_per_token=1e19, peak_flops=1e24) as run:
             losses = train(model, 2)
-            with pytest.raises(OSError, match="refused"):
-                node.scrape()
-        team, request = eventually(lambda: received)[0]
-        server.shutdown()
+            run.log({'a "b"\n': 1})
+            clean(run)
+        headers, request = eventually(lambda: received, 30)[0]
 
-    (resource,) = request.resource_metrics
-    metrics = {metric.name: metric for metric in resource.scope_metrics[0].metrics}
-    assert metrics["train.loss"].gauge.data_points[0].as_double == losses[-1]
-    assert metrics["train.tokens"].sum.data_points[0].as_double == 128
-    attributes = {item.key: item.value.string_value for item in resource.resource.attributes}
-    assert (team, attributes["service.name"]) == ("speech", "pretraining")
+    pushed = series_of(request)
+    scraped = {(s.name, frozenset(s.labels.items())): s.value for s in node.scrape().samples}
+    for values in (pushed, scraped):
+        for key in [
+            key for key in values if key[0] in ("target_info", "train_telemetry_age_seconds")
+        ]:
+            del values[key]
+    assert pushed == scraped
+    by_name = {name: value for (name, _), value in pushed.items()}
+    assert (by_name["train_loss"], by_name["train_flops_total"]) == (losses[-1], 128e19)
+    resource = {
+        a.key: a.value.string_value for a in request.resource_metrics[0].resource.attributes
+    }
+    assert (headers["x-team"], resource["service.name"]) == ("speech", "pretraining")
+
+
+@pytest.mark.parametrize("protocol", COLLECTORS)
+def test_a_collector_that_is_not_trusted_gets_nothing(push_to, monkeypatch, keys, protocol):
+    with COLLECTORS[protocol](keys) as (url, received):
+        push_to(url, protocol=protocol, timeout=1)
+        monkeypatch.setenv("OTEL_METRIC_EXPORT_INTERVAL", "100")
+        run = otel_train.instrument(Gpt())
+        eventually(lambda: run.snapshot().errors["export"])
+    assert not received
+
+
+def test_a_certificate_that_is_not_there_fails_the_pushes_and_not_the_scrapes(node, push_to):
+    with grpc_collector() as (url, _):
+        secure = url.replace("http", "https")
+        push_to(secure, "prometheus,otlp", protocol="grpc", certificate="/nonexistent")
+        otel_train.instrument(Gpt())
+        assert node.scrape().states() == {0: "running"} and node.endpoint_pid() != os.getpid()
+
+
+def test_with_otlp_alone_no_port_is_bound_and_each_job_keeps_to_its_own_collector(node, push_to):
+    with http_collector() as (first, to_first), http_collector() as (second, to_second):
+        runs = []
+        for url in (first, second):
+            push_to(url)
+            runs.append(otel_train.instrument(Gpt(), run_id=url))
+        with pytest.raises(OSError, match="refused"):
+            node.scrape()
+        for run in runs:
+            run.close()
+        for url, received in ((first, to_first), (second, to_second)):
+            pushes = eventually(lambda received=received: received)
+            labels = [dict(labels) for _, request in pushes for _, labels in series_of(request)]
+            assert {each["run_id"] for each in labels} == {url}

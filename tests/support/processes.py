@@ -182,6 +182,12 @@ class Node:
     def scrape_when(self, condition, seconds=90):
         return eventually(lambda: condition(scrape := self.scrape()) and scrape, seconds)
 
+    def endpoint_pid(self):
+        def published():
+            return [json.loads(p.read_text()).get("pid") for p in self.directory.rglob("*.address")]
+
+        return eventually(lambda: next(filter(None, published()), None))
+
     def start(self, *command, cwd=None, **variables):
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         env = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}

@@ -6,6 +6,7 @@ import math
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -43,6 +44,13 @@ class Call:
     kind: _Kind | None = None
     count: Count | None = None
     watch: watch.Watch | None = None
+    # Its arguments' signature, and the routine that it follows so far.
+    signature: Hashable | None = None
+    routine: Any = None
+    dtype_outside: Any = None
+    looked_up: tuple[Any, ...] = ()
+    # Made without gradients, or by the script just before the call. A last resort.
+    other_lookups: tuple[tuple[int, ...], ...] = ()
 
     def __init__(self, entry: Entry, forward: Forward, grad: bool, traced: bool) -> None:
         self.entry = entry
@@ -50,8 +58,6 @@ class Call:
         self.grad = grad
         self.traced = traced
         self.embedded: list[tuple[int, ...]] = []
-        # Made without gradients, or by the script just before the call. A last resort.
-        self.other_lookups: list[tuple[int, ...]] = []
 
 
 class _Kind:
@@ -77,6 +83,16 @@ class _Kind:
         if len(self.counts) > MAX_SHAPES:
             self.counts.popitem(last=False)
         return count
+
+
+class Precedent(NamedTuple):
+    """What a call's count rested on."""
+
+    kind: _Kind | None
+    found: Count | None
+    surprises: int
+    trainable: weakref.ref[Trainable]  # which holds the parameters
+    flags: int
 
 
 class Ledger:
@@ -109,7 +125,9 @@ class Ledger:
             self.on_trainable_change()
         if not self._enabled:
             return
-        key = (call.entry, call.grad, call.forward.training, trainable.signature, inputs.structure)
+        # With the dtype, since a count says which one its products ran in.
+        mode = call.grad, call.forward.training, call.dtype_outside
+        key = (call.entry, *mode, trainable.signature, inputs.structure)
         if (kind := self._kinds.get(key)) is None:
             kind = self._kinds[key] = _Kind()
             if len(self._kinds) > MAX_KINDS:
@@ -126,9 +144,37 @@ class Ledger:
             kind.obstacle = watch.COMPILED if call.traced else watch.obstacle(module)
             call.watch = None if kind.obstacle else watch.Watch()
 
+    def precedent(self, call: Call) -> Precedent | None:
+        """None unless a like call is sure to get the same count."""
+        kind, module = call.kind, call.entry.module()
+        trainable = None if module is None else self._trainable.get(module)
+        if call.watch is not None or trainable is None or len(call.forward.counts) != 1:
+            return None
+        if kind is not None and not kind.hopeless and call.forward.counts[0].work is None:
+            return None
+        surprises = kind.surprises if kind else 0
+        return Precedent(kind, call.count, surprises, weakref.ref(trainable), trainable.signature)
+
+    def follow(self, call: Call, precedent: Precedent) -> bool:
+        """In place of `begin`, if the precedent still holds and no recheck is due."""
+        kind, count, surprises, reference, flags = precedent
+        if (trainable := reference()) is None:
+            return False
+        if trainable.changed():
+            self.on_trainable_change()
+        if trainable.signature != flags or (kind is None) == self._enabled:
+            return False
+        if kind is not None:
+            is_watchable = kind.obstacle is None and not kind.hopeless
+            if kind.surprises != surprises or (is_watchable and kind.calls + 1 >= kind.recheck_at):
+                return False
+            kind.calls += 1
+        call.kind, call.count = kind, count
+        return True
+
     def end(self, call: Call) -> None:
         count = Count()
-        call.forward.counts.append(count)  # stands if anything below fails
+        call.forward.counts += (count,)  # stands if anything below fails
         kind, inputs = call.kind, call.inputs
         if kind is None or inputs is None or kind.hopeless:
             return
@@ -143,7 +189,7 @@ class Ledger:
         elif call.watch is not None:
             self._settle_later(call, kind, inputs.sizes, kind.keep(inputs.sizes, count))
         elif call.count is not None:
-            call.forward.counts[-1] = call.count
+            call.forward.counts = (*call.forward.counts[:-1], call.count)
 
     def _settle_later(self, call: Call, kind: _Kind, sizes: Sizes, count: Count) -> None:
         assert call.watch is not None
@@ -237,7 +283,7 @@ class Ledger:
         return work
 
     def bypassed(self, forward: Forward, entry: Entry) -> None:
-        forward.counts.append(Count())
+        forward.counts += (Count(),)
         self._explain(entry, _BYPASSED)
 
     def check_parts(self, entries: list[Entry], draft: Draft) -> None:

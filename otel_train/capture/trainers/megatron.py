@@ -30,7 +30,7 @@ def watch(parts: Parts) -> None:
         is_loss = isinstance(loss, torch.Tensor) and loss.numel() == 1
         losses.declare(loss if is_loss else None, 1.0)
         if is_loss and config.calculate_per_token_loss:
-            losses.loss.token_counts.append(recorder.stage(tokens))
+            losses.loss.token_counts += (recorder.stage(tokens),)
 
     def before_step(args: Args, kwargs: Kwargs) -> bool:
         if not recorder.worked:

@@ -28,6 +28,7 @@ _PHASE_COLOURS = {
     "generate": "#8c6d31",
     "checkpoint": "#e69f00",
 }
+MAX_SCALARS = 200
 _MAX_BUCKETS = 800
 # Over all lines, each bucket being three points of some 20 bytes.
 _ALL_BUCKETS = 60_000
@@ -63,7 +64,8 @@ def _label(text: str) -> str:
 class Charts:
     def __init__(self, runs: Sequence[tuple[str, History]]) -> None:
         self._runs = runs
-        lines = sum(20 + len(history.custom) for _, history in runs)
+        self.scalars = list(dict.fromkeys(name for _, history in runs for name in history.custom))
+        lines = sum(20 + min(len(history.custom), MAX_SCALARS) for _, history in runs)
         self._buckets = max(min(_ALL_BUCKETS // lines, _MAX_BUCKETS), 8)
 
     def _each(self, chart: Chart) -> Iterator[tuple[History, str, str]]:
@@ -210,7 +212,7 @@ class Charts:
 
     def custom(self) -> list[Chart]:
         charts = []
-        for scalar in sorted({name for _, history in self._runs for name in history.custom}):
+        for scalar in sorted(self.scalars[:MAX_SCALARS]):
             charts.append(chart := Chart(scalar, from_zero=False))
             for history, name, colour in self._each(chart):
                 table = history.custom.get(scalar, Table())

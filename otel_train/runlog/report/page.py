@@ -11,7 +11,7 @@ from plotly.offline import get_plotlyjs
 
 from otel_train.runlog.history import History
 from otel_train.runlog.report import account, configs
-from otel_train.runlog.report.charts import COLOURS, Charts
+from otel_train.runlog.report.charts import COLOURS, MAX_SCALARS, Charts
 from otel_train.version import __version__
 
 
@@ -22,7 +22,10 @@ def render(histories: Sequence[History]) -> str:
         for h in histories
     ]
     charts = Charts(runs)
-    sections = {"Training": charts.training(), "Custom scalars": charts.custom()}
+    some = f": the first {MAX_SCALARS} of {len(charts.scalars):,}" * (
+        len(charts.scalars) > MAX_SCALARS
+    )
+    sections = {"Training": charts.training(), f"Custom scalars{some}": charts.custom()}
     source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}

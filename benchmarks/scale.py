@@ -99,15 +99,14 @@ def main(size: int) -> None:
         print(f"{size:,} ranks, of which {prometheus('sum(run:train_ranks:count)')[None]:,.0f} run")
         print(f"series      {float(series):,.0f}")
         print(f"memory      {float(memory) / 1e9:.2f} GB")
-        print(
-            f"rules       {seconds[1]:.2f} s of 30 ({seconds[0]:.2f} to {seconds[2]:.2f}; target 7.5)"
-        )
+        low, middle, high = seconds
+        print(f"rules       {middle:.2f} s of 30 ({low:.2f} to {high:.2f}; target 7.5)")
         for rule in sorted(groups[-1]["rules"], key=lambda rule: -rule["evaluationTime"])[:8]:
             print(f"            {rule['evaluationTime']:.2f} s {rule['name']}")
         print(f"alerts      {fired}; the straggler is rank {straggler}", flush=True)
         for board, (taken, title) in _slowest_queries(prometheus).items():
             print(
-                f"{board:12}{taken:.2f} s, {title} (target {1 if board.startswith('run') else 3})"
+                f"{board:12}{taken:.3f} s, {title} (target {1 if board.startswith('run') else 3})"
             )
 
 

@@ -61,6 +61,7 @@ ROLLUPS = (
     Rollup("grad_norm_max", "max"),
     Rollup("learning_rates", "max"),
     Rollup("loss_scale", "min"),
+    Rollup("steps", "max"),
     Rollup("skipped_steps", "max"),
     Rollup("nonfinite_steps", "max"),
     Rollup("tokens_per_second", "sum"),
@@ -78,7 +79,6 @@ ROLLUPS = (
     Rollup("gpu_energy_joules", "sum", running_only=False),
     Rollup("gpu_temperature_celsius", "avg"),
     Rollup("gpu_temperature_celsius", "max"),
-    Rollup("gpu_throttled", "sum"),
     Rollup("custom", "avg"),
 )
 

@@ -10,6 +10,7 @@ from tests.support.processes import ROOT, fresh_node, program
 
 torch.set_num_threads(1)
 
+_LONG = ("layouts", "stragglers", "demo", "compile", "alerts", "hangs", "mirrors", "live_boards")
 _LAUNCHERS = ("OTEL_", "SLURM_", "OMPI_", "PMI", "PET_", "TORCHELASTIC_", "KUBERNETES_", "MASTER_")
 
 
@@ -45,6 +46,11 @@ def driver(tmp_path_factory):
     library = folder / "libnvidia-ml.so.1"
     subprocess.run([program("gcc"), "-shared", "-fPIC", "-o", library, source], check=True)
     return {"LD_LIBRARY_PATH": folder}
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in _LONG)
 
 
 def pytest_runtest_setup(item):

@@ -6,11 +6,8 @@ from dataclasses import dataclass
 
 from deploy.generator import recording
 from deploy.generator.promql import (
-    PROCESS,
     RUN,
     WINDOW,
-    current,
-    rise,
     running,
     series,
     status_is,
@@ -70,15 +67,11 @@ def _stalled() -> str:
 
 def _not_finite() -> str:
     steps, bad = series("steps"), series("nonfinite_steps")
+    often = f"increase({rollup('nonfinite_steps', 'max')}[{WINDOW}]) >= ${{nonfiniteSteps}}"
+    now = running(f"{bad} > 0 unless {series('loss')}")
     # Once a NaN has spread, the rank with the fewest finite steps is the one that had it first.
-    return (
-        _named(
-            f"bottomk by ({RUN}) (1, {current(f'({steps} - {bad})')}\n"
-            f"  and on ({PROCESS}) (({bad} > 0 unless {series('loss')})\n"
-            f"    or ({rise('nonfinite_steps')}) >= ${{nonfiniteSteps}}))"
-        )
-        + f"\n{_UNFINISHED}"
-    )
+    first = _named(f"bottomk by ({RUN}) (1, {running(f'{steps} - ({bad} > 0)')})")
+    return f"{first}\nand on ({RUN}) (({now})\n  or {often})"
 
 
 def _usual(name: str, hours: int) -> str:
@@ -91,7 +84,6 @@ _TOKENS = rollup("tokens_per_second", "sum")
 _STEP = rollup("step_seconds", "avg")
 _SAVED = f"last_over_time({rollup('last_checkpoint_time', 'max')}[1d])"
 _SINCE_SAVED = f"(time() - ({_SAVED} > {START} or ({START} and {_SAVED})))"
-_DATA = running(f'rate({series("phase_seconds")}{{phase="data"}}[{WINDOW}]) > ${{dataShare}}')
 
 # An alert comes after those that can explain it away.
 ALERTS = (
@@ -190,14 +182,14 @@ ALERTS = (
     ),
     _rank_alert(
         "TrainInputBound",
-        _DATA,
+        recording.STARVED,
         _ACTIVE,
         f"{_RANK} waits for data {_PERCENT} of the time.",
         "persistSeconds",
     ),
     _rank_alert(
         "TrainStraggler",
-        f"{recording.EXCESS} > ${{stragglerShare}}",
+        f"{recording.SLOWEST} > ${{stragglerShare}}",
         f"{_ACTIVE}\n"
         + _unless_explained_by(
             "TrainInputBound", "TrainGpuThrottled", "TrainAllocatorRetries", labels=f"{RUN}, rank"

@@ -11,27 +11,28 @@ PROCESS = "run_id, rank, dp_rank, host, namespace, job, instance"
 WINDOW = "${windowSeconds}s"
 
 RUNNING = CURRENT + '{state="running"}'
+NOT_RUNNING = "rank:train_run_start_time_seconds:not_running"
+REPLACED = "rank:train_run_start_time_seconds:replaced"
 
 
 def series(field: str) -> str:
     return BY_FIELD[field].prometheus_name
 
 
+# These name the exceptions, of which there are mostly none: a join with every rank costs as much
+# as reading the metric.
 def current(expression: str) -> str:
-    return f"{expression} and on ({PROCESS}) {CURRENT}"
+    return f"{expression} unless on ({PROCESS}) {REPLACED}"
 
 
 def running(expression: str) -> str:
-    return f"{expression} and on ({PROCESS}) {RUNNING}"
+    return f"{expression} unless on ({PROCESS}) {NOT_RUNNING}"
 
 
-def rise(field: str) -> str:
-    """How much a counter rose in the window, where it did. `increase` misses a first sample."""
-    name = series(field)
-    return (
-        f"increase({name}[{WINDOW}]) > 0\nor (max_over_time({name}[{WINDOW}]) > 0"
-        f" unless last_over_time({name}[{WINDOW}] offset {WINDOW}))"
-    )
+def rise(name: str) -> str:
+    """How much a count rose in the window, where it did. `increase` misses a first sample."""
+    earlier = f"{name} offset {WINDOW}"
+    return f"{name} - {earlier} > 0 or {name} < {earlier} or ({name} unless {earlier})"
 
 
 def status_is(first: Status, last: Status | None = None) -> str:

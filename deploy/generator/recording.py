@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from deploy.generator.promql import (
+    NOT_RUNNING,
     PROCESS,
+    REPLACED,
     RUN,
     RUNNING,
     WINDOW,
@@ -32,12 +34,14 @@ OPEN_END = "run:train_end_timestamp_seconds:open"
 PAUSED = "run:train_phase_active:paused"
 BUSY = "rank:train_busy_time:ratio"
 EXCESS = "rank:train_busy_time:excess"
+SLOWEST = "rank:train_busy_time:top_excess"
+STARVED = "rank:train_phase_time:high_data_ratio"
 WORST_EXCESS = "run:train_busy_time:max_excess"
 SUSPICION = "rank:train_stall:suspicion"
 THROTTLED = "rank:train_gpu_throttled:active"
-# Field -> the ten ranks whose counter rose most in the window.
+# Field -> the ranks whose counter rose in the window.
 RISES = {
-    field: f"rank:{series(field).removesuffix('_total')}:top_increase"
+    field: f"rank:{series(field).removesuffix('_total')}:increase"
     for field in ("ooms", "alloc_retries", "gpu_ecc_errors")
 }
 
@@ -46,7 +50,7 @@ LAST_STEP = rollup("last_step_time", "max")
 
 
 def rules() -> Rules:
-    for part in (_ranks, _rollups, _status, _shares, _suspects):
+    for part in (_ranks, _rollups, _status, _shares, _stragglers, _devices, _suspicion):
         yield from part()
 
 
@@ -71,6 +75,8 @@ def _ranks() -> Rules:
         f" (last_over_time({info}[{ENDING}]) and on ({RUN}) {INFO}"
         f" unless on ({RUN}, world_size) {INFO})",
     )
+    yield NOT_RUNNING, f"{start} unless on ({PROCESS}) {RUNNING}"
+    yield REPLACED, f'{NOT_RUNNING} unless on ({PROCESS}) {CURRENT}{{state!="running"}}'
     yield RANKS, f"count by ({RUN}, state) ({CURRENT})"
     # The world size is a label, so the count is made into one.
     yield (
@@ -148,13 +154,19 @@ def _shares() -> Rules:
         f"clamp_min({target} - {step}, 0) * {rollup('step_seconds', 'avg')}\n"
         f"and {status_is(Status.STEPPING, Status.PAUSED)}",
     )
-    time = series("phase_seconds")
-    totals, rates = "run:train_phase_time_seconds_total:avg", "run:train_phase_time:avg_rate"
-    yield totals, f"avg by ({RUN}, phase) ({current(time)})"
-    yield rates, f"avg by ({RUN}, phase) ({running(f'rate({time}[{WINDOW}])')})"
+    totals, spent = "run:train_phase_time_seconds_total:avg", "run:train_phase_time:increase"
+    yield totals, f"avg by ({RUN}, phase) ({current(series('phase_seconds'))})"
+    # A process that is younger than the window has spent all its time in it.
+    restarted = f"{START} > time() - ${{windowSeconds}}"
+    same = f"{COMPLETE} offset {WINDOW} and {START} - {START} offset {WINDOW} < 1"
+    yield (
+        spent,
+        f"((clamp_min({totals} - {totals} offset {WINDOW}, 0) and on ({RUN}) ({same}))\n"
+        f"  or ({totals} and on ({RUN}) {restarted}))\nand on ({RUN}) {COMPLETE}",
+    )
     yield (
         rollups.PHASE_SHARE,
-        f"{rates} / on ({RUN}) group_left () (sum by ({RUN}) ({rates}) > 0)",
+        f"{spent} / on ({RUN}) group_left () (sum by ({RUN}) ({spent}) > 0)",
     )
     # A hang adds to the phase that it happens in, and is no time well spent.
     hung = f"({IDLE} and {status_is(Status.STALLED)} unless on ({RUN}) {PAUSED})"
@@ -164,53 +176,59 @@ def _shares() -> Rules:
         f'clamp_min(sum by ({RUN}) ({totals}{{phase=~"{"|".join(STEP_PHASES)}"}})\n'
         f"  - ({hung} or 0 * {whole}), 0)\n/ ({whole} > 0)",
     )
-    for name, part, of in (
-        (rollups.PADDING_SHARE, "padding_tokens", "tokens"),
-        (rollups.SKIPPED_SHARE, "skipped_steps", "steps"),
-    ):
-        share = f"rate({series(part)}[{WINDOW}]) / (rate({series(of)}[{WINDOW}]) > 0)"
-        yield name, f"avg by ({RUN}) ({running(share)})"
+    padding, tokens = (
+        running(f"rate({series(f)}[{WINDOW}])") for f in ("padding_tokens", "tokens")
+    )
+    yield rollups.PADDING_SHARE, f"avg by ({RUN}) ({padding}) / (avg by ({RUN}) ({tokens}) > 0)"
+    skipped, steps = (f"rate({rollup(f, 'max')}[{WINDOW}])" for f in ("skipped_steps", "steps"))
+    yield rollups.SKIPPED_SHARE, f"{skipped} / ({steps} > 0)"
 
 
-def _suspects() -> Rules:
+def _stragglers() -> Rules:
     # A slope, since `rate` reads low on a young series, and lower on a node scraped later.
-    busy = f"{series('busy_seconds')}[{WINDOW}]"
-    yield BUSY, running(f"(deriv({busy}) unless resets({busy}) > 0)")
-    # The median leaves out the slowest rank, which in a stage of two would be half of it.
-    stage = f"{RUN}, pp_rank"
-    others = f"{BUSY} unless topk by ({stage}) (1, {BUSY})"
+    slope = running(f"deriv({series('busy_seconds')}[{WINDOW}])")
+    yield BUSY, f"{slope}\nunless on ({RUN}) changes({START}[{WINDOW}]) > 0"
+    # In a stage of two the median would be half the slower rank's, so the faster one stands in.
+    stage, few = f"{RUN}, pp_rank", BUSY + '{dp_rank=~"[0-2]", tp_rank=~"[0-2]"}'
+    of_two = f"min by ({stage}) ({few}) and count by ({stage}) ({few}) == 2"
     yield (
         EXCESS,
         f"{BUSY} - on ({stage}) group_left ()\n"
-        f"  (quantile by ({stage}) (0.5, {others}) or max by ({stage}) ({BUSY}))",
+        f"  (({of_two})\n  or quantile by ({stage}) (0.5, {BUSY}))",
     )
-    yield WORST_EXCESS, f"max by ({RUN}) ({EXCESS})"
+    yield SLOWEST, f"topk by ({RUN}) (10, {EXCESS})"
+    yield WORST_EXCESS, f"max by ({RUN}) ({SLOWEST})"
+    waiting = f'rate({series("phase_seconds")}{{phase="data"}}[{WINDOW}]) > ${{dataShare}}'
+    yield STARVED, running(waiting)
+
+
+def _devices() -> Rules:
     yield THROTTLED, running(f'{series("gpu_throttled")}{{reason!="power_cap"}} == 1')
-    share = f"{series('peak_allocated_bytes')} / ({series('capacity_bytes')} > 0)"
+    share = f"{series('peak_allocated_bytes')} / {series('capacity_bytes')}"
     yield FULLEST, f"topk by ({RUN}) (10, {running(share)})"
     for field, name in RISES.items():
-        yield name, f"topk by ({RUN}) (10, max by ({RUN}, rank, host) (\n{rise(field)}))"
-    overdue = f"{IDLE} > ${{stallSeconds}} / 2"
-    yield SUSPICION, f"{_suspicion()}\nand on ({RUN}) {overdue}"
+        counts = f"rank:{series(field)}:nonzero"
+        latest = current(f"last_over_time({series(field)}[{ENDING}]) > 0")
+        yield counts, f"max by ({RUN}, rank, host) ({latest})"
+        yield name, rise(counts)
 
 
-def _suspicion() -> str:
-    """Each running rank's score as the cause of a hang.
+def _suspicion() -> Rules:
+    """Each running rank's score as the cause of a hang, once a step is overdue.
 
     Silence counts 4, working while others wait 2, and fewer collectives than its stage 1.
     """
-    count, ranks = series("collectives"), f"{RUN}, rank, host"
-    stage = f"{RUN}, pp_rank"
+    overdue = f"and on ({RUN}) {IDLE} > ${{stallSeconds}} / 2"
+    count, ranks, stage = series("collectives"), f"{RUN}, rank, host", f"{RUN}, pp_rank"
+    early = f'{RUNNING[:-1]}, dp_rank=""}}'
     signs = {
-        4: f"{series('age_seconds')} > 10",
-        2: f"irate({series('busy_seconds')}[{WINDOW}]) > 0.5",
-        1: f"{count} < on ({stage}) group_left () max by ({stage}) ({running(count)})"
-        f'\n    or ({RUNNING[:-1]}, dp_rank=""}} and on ({RUN}) {INFO}{{dp_size!=""}})',
+        "silent": f"4 * (({series('age_seconds')} {overdue}) > bool 10)",
+        "working": f"2 * ((irate({series('busy_seconds')}[{WINDOW}]) {overdue}) > bool 0.5)",
+        "behind": f"({count} {overdue}) < bool on ({stage}) group_left ()"
+        f" max by ({stage}) ({running(f'{count} {overdue}')})",
+        "early": f"({early} {overdue}) * 0 + on ({RUN}) group_left ()"
+        f' ({INFO}{{dp_size!=""}} or on ({RUN}) 0 * {IDLE})',
     }
-    terms = [
-        f"label_replace({weight} * group by ({ranks}) ({running(f'({sign})')}),"
-        f' "sign", "{weight}", "", "")'
-        for weight, sign in signs.items()
-    ]
-    joined = "\n  or ".join([*terms, f"0 * {RUNNING}"])
-    return f"sum by ({ranks}) (\n  {joined})"
+    terms = (f'label_replace({sign}, "sign", "{name}", "", "")' for name, sign in signs.items())
+    joined = "\n  or ".join(terms)
+    yield SUSPICION, f"sum by ({ranks}) ({running(f'({joined})')})"

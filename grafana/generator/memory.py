@@ -127,6 +127,7 @@ def _rises() -> dict[str, str]:
 
 def build() -> dict[str, Any]:
     fullest, first, hottest = _tables()
+    throttled = f"group by (rank) ({of_run(THROTTLED)})"
     panels = [
         *_headlines(),
         graph(
@@ -188,11 +189,12 @@ def build() -> dict[str, Any]:
         ),
         graph(
             "Throttled GPUs",
-            "By reason. The power cap is normal under full load.",
-            {"{{reason}}": figure("gpu_throttled", "sum")},
+            "For heat, a hardware slowdown or the power brake. The power cap is left out.",
+            {"GPUs": f"count({throttled}) or 0 * max({figure('gpu_temperature_celsius', 'max')})"},
             absent=_NO_NVML,
         )
         .min(0)
+        .axis_soft_max(4)
         .decimals(0),
         hottest,
     ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from deploy.generator import promql
-from otel_train.rollups import CURRENT, rollup
+from otel_train.rollups import rollup
 
 
 def matches(label: str, variable: str) -> str:
@@ -32,7 +32,7 @@ def of_ranks(name: str, *more: str) -> str:
 def each_rank(field: str, *more: str) -> str:
     """A metric of the newest process of each chosen rank."""
     chosen = of_ranks(promql.series(field), *more)
-    return f"({chosen} and on ({promql.PROCESS}) {of_ranks(CURRENT)})"
+    return f"({chosen} unless on ({promql.PROCESS}) {of_ranks(promql.REPLACED)})"
 
 
 def one_rank(name: str) -> str:

@@ -110,7 +110,7 @@ def _first_step(instrumented: bool) -> list[float]:
 
 
 def setup() -> None:
-    rounds = [_in_workers(_first_step) for _ in range(5)]
+    rounds = [_in_workers(_first_step) for _ in range(3)]
     added = [ours[1] - bare[1] for bare, ours in rounds]
     call, bare_step = median(r[1][0] for r in rounds), median(r[0][1] for r in rounds)
     spread = f"{min(added):.2f} to {max(added):.2f}"

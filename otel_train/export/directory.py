@@ -66,7 +66,7 @@ def sidecar_directory(settings: ExportSettings) -> Path:
 
 
 def read_address(directory: Path) -> dict[str, Any]:
-    """What the last endpoint here published: its port and, once it served, its pid."""
+    """What the last endpoint here published: its host and port and, once it served, its pid."""
     address = read_json(directory / ENDPOINT_ADDRESS)
     return address if isinstance(address, dict) else {}
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-import importlib
 import os
 import socket
 import threading
@@ -65,7 +63,4 @@ def main(arguments: Sequence[str]) -> None:
     seat = Seat(Path(directory), int(lock))
     if listener:
         seat.listener = socket.socket(fileno=int(listener))
-    # What is imported stays for good, and a full collection that walked it would hold a scrape up.
-    importlib.import_module("otel_train.export.scrape")
-    gc.freeze()
     serve(seat, push=bool(push))

@@ -94,9 +94,9 @@ class NodeExport:
 
     def destinations(self) -> list[str]:
         self._port = seat.published_port(self._directory) or self._port
-        urls = [seat.url(self._settings.host, self._port)] if self._port else []
-        if files.has_sidecar(self._directory):  # whose address may not be the one set here
-            return ["the sidecar" + f" on port {self._port}" * bool(urls)]
+        # A sidecar's address may not be the one set here.
+        host = str(files.read_address(self._directory).get("host", self._settings.host))
+        urls = [seat.url(host, self._port)] if self._port else []
         return urls + (["OTLP"] if self._push else [])
 
     def advice(self) -> str:

@@ -83,7 +83,7 @@ class Seat:
                 else:
                     candidate += 1
         bound: int = self.listener.getsockname()[1]
-        write_json(self.directory / ENDPOINT_ADDRESS, {"port": bound})
+        write_json(self.directory / ENDPOINT_ADDRESS, {"host": host, "port": bound})
         return bound
 
     def _ask_idle_neighbours_for(self, port: int) -> bool:

@@ -1,7 +1,7 @@
 """The boards' queries against a real Prometheus that scrapes a real DP2 x PP2 job.
 
-With BOARDS_SCRAPE_SECONDS=60 it runs at a cluster's pace and with the shipped window, for five
-minutes.
+With BOARDS_SCRAPE_SECONDS=60 it runs at a cluster's pace and with the shipped window, for some
+ten minutes.
 """
 
 import json

@@ -21,7 +21,7 @@ Part = tuple[str, str]  # a key of _COLOURS, and text
 
 class Console:
     name = "the console"
-    closing_seconds = 0.5
+    closing_seconds = 1.0
 
     def __init__(self, every: int) -> None:
         self._readings = Readings(every)

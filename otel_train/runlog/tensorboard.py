@@ -50,7 +50,7 @@ class EventFile:
 
 class TensorBoardMirror:
     name = "the TensorBoard mirror"
-    closing_seconds = 1.5
+    closing_seconds = 5.0  # in a short run, TensorBoard has yet to be imported
 
     def __init__(self, folder: Path, every: int) -> None:
         self._file = EventFile(folder)

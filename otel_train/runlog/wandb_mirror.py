@@ -15,7 +15,7 @@ from otel_train.runlog.wandb_helper import HelperRun
 
 class WandbMirror:
     name = "the W&B mirror"
-    closing_seconds = 15.0
+    closing_seconds = 30.0
 
     def __init__(
         self,

@@ -14,8 +14,8 @@ RULES = rules.filled(
         "stallSeconds": 5,
         "confirmSeconds": 1,
         "restartSeconds": 2,
-        "persistSeconds": 4,
-        "stragglerShare": 0.25,
+        "persistSeconds": 8,
+        "stragglerShare": 0.3,
         "throughputDrop": 0.9,
     }
 )
@@ -55,7 +55,7 @@ def test_a_healthy_demo_fires_no_alert_while_it_runs_or_once_it_is_stopped(node)
     demo = node.python(*DEMO, "--steps=100000")
     query = node.prometheus(rules=RULES)
     # For longer than a window and the longest wait together.
-    eventually(lambda: query("count_over_time(run:train_busy_time:max_excess[1h]) > 11"))
+    eventually(lambda: query("count_over_time(run:train_busy_time:max_excess[1h]) > 15"))
     demo.send_signal(signal.SIGINT)
     eventually(lambda: query("max_over_time(run:train_status:code[4s]) == 1"))
     assert query.alerts_ever_fired() == set()

@@ -22,7 +22,7 @@ class Rows:
         for descriptor in os.listdir("/proc/self/fd"):
             if os.path.exists(path := f"/proc/self/fd/{descriptor}"):
                 held.append(os.readlink(path))
-        assert not [path for path in held if "otel-train-0" in path or path.endswith(".lock")]
+        assert not [path for path in held if f"otel-train-{os.geteuid()}/" in path]
         listening = [line.split()[9] for line in open("/proc/net/tcp") if line.split()[3] == "0A"]
         assert not {f"socket:[{inode}]" for inode in listening} & set(held)
         assert otel_train.current() is None

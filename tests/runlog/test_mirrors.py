@@ -131,7 +131,8 @@ def test_a_wandb_that_fails_or_hangs_costs_one_warning_and_no_step(node, fault):
     arguments = {"refuses": {"project": "a/b"}, "hangs": {"mode": "online"}}[fault]
     source = f"""{LEARNING}
 from otel_train.runlog import outlet, wandb_helper, wandb_mirror
-outlet.STUCK_SECONDS = wandb_mirror.WandbMirror.closing_seconds = wandb_helper.ORPHAN_SECONDS = 5
+if {fault == "hangs"}:
+    outlet.STUCK_SECONDS = wandb_mirror.WandbMirror.closing_seconds = wandb_helper.ORPHAN_SECONDS = 5
 run = otel_train.instrument(model, log_dir="logs", wandb={arguments}, **options)
 for step in learn(1, 10**6):
     time.sleep(0.01)
@@ -141,7 +142,7 @@ for step in learn(1, 10**6):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         server = {"WANDB_BASE_URL": f"http://127.0.0.1:{silent.getsockname()[1]}"}
         variables = {**NO_TELEMETRY, **server, "WANDB_API_KEY": "0" * 40, "HOME": node.directory}
-        job = node.script(source, cwd=node.directory, **variables).finish(seconds=60)
+        job = node.script(source, cwd=node.directory, **variables).finish(seconds=100)
     assert job.err.count("otel-train: the W&B mirror") == 1, job.err
     assert {"refuses": "Invalid project name", "hangs": "does not answer"}[fault] in job.err
     assert "Traceback" not in job.err

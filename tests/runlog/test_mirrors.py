@@ -132,7 +132,8 @@ def test_a_wandb_that_fails_or_hangs_costs_one_warning_and_no_step(node, fault):
     source = f"""{LEARNING}
 from otel_train.runlog import outlet, wandb_helper, wandb_mirror
 if {fault == "hangs"}:
-    outlet.STUCK_SECONDS = wandb_mirror.WandbMirror.closing_seconds = wandb_helper.ORPHAN_SECONDS = 5
+    outlet.STUCK_SECONDS = wandb_helper.ORPHAN_SECONDS = 5
+    wandb_mirror.WandbMirror.closing_seconds = 1
 run = otel_train.instrument(model, log_dir="logs", wandb={arguments}, **options)
 for step in learn(1, 10**6):
     time.sleep(0.01)

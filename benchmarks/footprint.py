@@ -15,9 +15,9 @@ from tests.support import fleet
 from tests.support.processes import eventually, fresh_node, get
 
 
-def _resident_megabytes(pid: int | str = "self") -> float:
-    pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
-    return pages * os.sysconf("SC_PAGE_SIZE") / 1e6
+def _megabytes(kind: str, pid: int | str = "self") -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition(f"\n{kind}:")[2].split()[0]) * 1024 / 1e6
 
 
 def _in_workers(function: Callable[[bool], Any]) -> list[Any]:
@@ -66,13 +66,14 @@ def _long(instrumented: bool) -> list[float]:
 
     model, step = loops.bare()
     step()
-    sizes = [_resident_megabytes()]
+    # Not all that is resident: the kernel takes back the pages of torch's libraries as it likes.
+    sizes = [_megabytes("RssAnon")]
     if instrumented:
         loops.ours(model, step)
     for steps in (100_000, 900_000):
         for _ in range(steps):
             step()
-        sizes.append(_resident_megabytes())
+        sizes.append(_megabytes("RssAnon"))
     return [size - sizes[0] for size in sizes[1:]]
 
 
@@ -138,7 +139,7 @@ def endpoint() -> None:
             began = time.perf_counter()
             series = get(node.url).count("\ntrain_")
             times.append((time.perf_counter() - began) * 1e3)
-        size = _resident_megabytes(node.endpoint_pid())
+        size = _megabytes("VmRSS", node.endpoint_pid())
     middle, high = (quantiles(times[1:], n=100)[place] for place in (49, 98))
     print(f"Endpoint with 8 ranks and {series} series: {size:.0f} MB (target 80)")
     print(f"  a scrape takes {middle:.0f} ms, and 99% take under {high:.0f} ms (target 50)")

@@ -263,7 +263,10 @@ def fake_tensor_mode() -> Any:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     # The shape environment lets a forward assert things about values that it cannot read.
-    return FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+    # Or data_ptr() would answer 0, and a Triton or C kernel would be launched on that address.
+    mode._allow_unsafe_data_ptr_access = False
+    return mode
 
 
 def compiled_autograd_is_on() -> bool:

@@ -20,6 +20,7 @@ from otel_train import messages
 from otel_train.capture import model as structure
 from otel_train.capture import private
 from otel_train.capture.batches import Shaped, map_tensors, tensors_in
+from otel_train.capture.flops import outside
 from otel_train.capture.flops.counter import Counter
 from otel_train.capture.flops.work import Uncountable, Work
 from otel_train.capture.patches import Args, Kwargs
@@ -102,9 +103,10 @@ class _Builder:
 
 
 @contextmanager
-def _undisturbed(device: torch.device) -> Iterator[None]:
+def _undisturbed(module: nn.Module, device: torch.device) -> Iterator[None]:
     """The model's code runs once more. It must leave no trace, and compile nothing."""
     with ExitStack() as stack:
+        stack.enter_context(outside.put_back(module))
         stack.callback(random.setstate, random.getstate())
         if (numpy := sys.modules.get("numpy")) is not None:
             stack.callback(numpy.random.set_state, numpy.random.get_state())
@@ -127,7 +129,7 @@ def count(module: nn.Module, args: Args, kwargs: Kwargs, length: int | None, gra
     device = next((p.device for p in module.parameters()), torch.device("cpu"))
     counter = Counter(live=False)
     try:
-        with _undisturbed(device), private.fake_tensor_mode(), torch.set_grad_enabled(grad):
+        with _undisturbed(module, device), private.fake_tensor_mode(), torch.set_grad_enabled(grad):
             builder = _Builder(module, device)
             twin = builder.module(module)
             fake_args, fake_kwargs = map_tensors((args, kwargs), builder.tensor)

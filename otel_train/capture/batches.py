@@ -137,8 +137,8 @@ class Inputs:
         self.sizes = (*sizes, *numbers)
 
     def leading_sizes(self) -> tuple[int, ...]:
-        """Of the first tensor that has any: its rows and, in a sequence, its length."""
-        shape = next((shape for t in self.tensors if (shape := shape_of(t))), ())
+        """Its rows and, in a sequence, its length. A vector may be one sample or many."""
+        shape = next((shape for t in self.tensors if len(shape := shape_of(t)) > 1), ())
         return tuple(shape[: 2 if len(shape) == 3 else 1])
 
 

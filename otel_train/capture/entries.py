@@ -39,6 +39,10 @@ class Entry:
             or getattr(getattr(structure.adapted(module), "config", 0), "is_encoder_decoder", False)
         )
         self.unnamed_embeddings = structure.embeddings_are_unnamed(module)
+        self.names_its_tokens = structure.names_its_tokens(module)
+        # With an encoder and a decoder, the targets are a second text.
+        self.two_sided = structure.is_two_sided(module)
+        self.has_conv2d = any(isinstance(part, nn.Conv2d) for part in module.modules())
         # With layers that take (length, rows), only watching tells which way the inputs lie.
         self.batch_first: bool | None = None if structure.has_length_first_layers(module) else True
         self.is_lookup = structure.is_embedding(module)

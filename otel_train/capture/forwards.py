@@ -1,10 +1,9 @@
-"""Follows each forward, and counts it into the step once a backward reaches it."""
+"""Follows each forward, and works out its tokens and FLOPs."""
 
 from __future__ import annotations
 
-from collections import deque
+import sys
 from collections.abc import Callable, Sequence
-from functools import partial
 from threading import get_ident
 from typing import Any
 
@@ -13,18 +12,18 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from otel_train.capture import private, tokens
-from otel_train.capture.batches import Inputs, tensors_in
+from otel_train.capture.batches import Inputs
 from otel_train.capture.drafts import Activity, Draft, Forward
 from otel_train.capture.entries import Entries, Entry, Listener, autocast_dtype
 from otel_train.capture.flops.ledger import Call, Ledger
 from otel_train.capture.flops.watch import COMPILED
 from otel_train.capture.patches import Args, Kwargs, Patches
+from otel_train.capture.reach import Reach
 from otel_train.capture.recorder import Recorder
 from otel_train.capture.routines import MAX_ROUTINES, Routine, signature
 
 FORWARDS_BEFORE_WARNING = 200
-_MAX_OUTPUT_HOOKS = 16
-_MAX_PRESUMED = 4096
+_MAX_OTHER_LOOKUPS = 4096
 
 
 class Forwards:
@@ -34,7 +33,7 @@ class Forwards:
         guard = patches.guard
         listener = Listener(guard(self._enter), guard(self._leave), guard(self._embed))
         self.entries = Entries(patches, recorder.mailbox, listener)
-        self._on_gradient = guard(self._differentiate)
+        self._reach = Reach(recorder, patches, lambda f: ledger.bypassed(f, self.entries.all[0]))
         self._begin_count = guard(ledger.begin, "flops")
         self._follow_count = guard(ledger.follow, "flops")
         self._end_count = guard(ledger.end, "flops")
@@ -46,9 +45,6 @@ class Forwards:
         self._call: Call | None = None
         self._resume: Activity | None = None
         self._round: Forward | None = None
-        # Forwards whose output we could not hook, such as compiled ones.
-        self._presumed: list[Forward] = []
-        self._hooks: deque[tuple[Any, Forward]] = deque(maxlen=_MAX_PRESUMED)
         self._begun = 0
         # Set while a pipeline schedule runs forwards only to learn their shapes.
         self.muted = False
@@ -73,7 +69,12 @@ class Forwards:
         recorder, call = self._recorder, self._call
         if call is not None and call.entry is not entry:
             return
-        if module is not entry.module() or self._ignored():
+        if module is not entry.module():
+            return
+        if self._ignored():
+            # Gradient caching runs the model inside a backward, which that shows to be ours.
+            if entry.whole and private.in_backward() and torch.is_grad_enabled():
+                self._reach.arrive()
             return
         grad = torch.is_grad_enabled() or private.in_custom_function()
         if grad:
@@ -176,14 +177,13 @@ class Forwards:
                 self._embedded(shape, dtype)
                 call.looked_up += (output.shape,) if call.signature else ()
             else:  # a teacher's, unless the model's only embedding is a frozen one
-                call.other_lookups += (shape,) * (len(call.other_lookups) < _MAX_PRESUMED)
+                call.other_lookups += (shape,) * (len(call.other_lookups) < _MAX_OTHER_LOOKUPS)
         elif first and torch.is_grad_enabled():
             # The script reached past every hooked module. Its tokens can still be counted.
             forward = self._round = self._begin(None, module.training, True)
             tokens.add_tokens(forward, [shape], batch_first=True)
             forward.dtype, forward.lookups = dtype, [shape]
-            if not self._hook_outputs(forward, output):
-                self._presume(forward)
+            self._reach.await_backward(forward, output)
 
     def _embedded(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         if self._call is not None:
@@ -203,12 +203,15 @@ class Forwards:
         if self._ignored() or not recorder.on_training_thread():
             return
         try:
-            if output is not None:  # None: the forward raised
+            # A forward that raised has None for its output, and its error is being handled.
+            if output is not None or sys.exc_info()[1] is None:
+                if call.watch is not None:
+                    call.watch.finish(output)
                 if call.routine is None or not self._finish_routine(call, call.routine):
                     call.output_size = output.numel() if isinstance(output, Tensor) else None
                     self._finish(call)
-                if call.grad and not self._hook_outputs(call.forward, output):
-                    self._presume(call.forward)
+                if call.grad:
+                    self._reach.await_backward(call.forward, output)
         finally:
             self._abandon()
         if call.grad:
@@ -218,8 +221,10 @@ class Forwards:
         call = self._call
         if call is not None and call.entry is self.entries.all[index]:
             try:
+                if call.watch is not None:
+                    call.watch.stop()
                 self._finish(call)
-                self._presume(call.forward)
+                self._reach.presume(call.forward)
             finally:
                 self._abandon()
             self.on_end()
@@ -253,8 +258,6 @@ class Forwards:
         entry, forward, inputs = call.entry, call.forward, call.inputs
         if inputs is None:
             return
-        if call.watch is not None:
-            call.watch.stop()
         shapes = call.shapes = self._token_shapes(call, inputs)
         leading = shapes[0] if shapes else inputs.leading_sizes()
         if entry.batch_first is None and call.watch is not None:
@@ -265,10 +268,8 @@ class Forwards:
             tokens.add_tokens(forward, shapes, batch_first=entry.batch_first)
         if shapes and call.grad:
             self._count_values(call, inputs, shapes)
-        if forward.tokens is None and forward.samples is None and leading:
-            forward.samples = leading[0]
-            if len(leading) > 1:
-                forward.samples, _ = tokens.rows_and_length(leading, entry.batch_first)
+        if forward.tokens is None and forward.samples is None:
+            forward.samples = tokens.samples_without_tokens(entry, inputs, call.args)
         self._end_count(call)
         if call.signature and not call.other_lookups and (known := self._ledger.precedent(call)):
             if len(entry.routines) >= MAX_ROUTINES:
@@ -285,56 +286,6 @@ class Forwards:
                     return [shape]
         return tokens.token_shapes(entry, inputs, call.embedded or [*call.other_lookups])
 
-    def _hook_outputs(self, forward: Forward, output: Any) -> bool:
-        """False if a backward might reach this output without our hearing of it."""
-        hook = partial(self._on_gradient, forward)
-        if not torch.is_grad_enabled():  # inside a reentrant checkpoint, whose node stands in
-            if (node := private.outermost_function_node()) is not None:
-                self._hooks.append((node.register_prehook(hook), forward))
-            return node is not None
-        if isinstance(output, Tensor):
-            outputs: Sequence[Tensor] = (output,)
-        else:
-            found: list[tuple[Any, Any]] = []
-            tensors_in(output, found)
-            outputs = needing = [tensor for _, tensor in found if tensor.requires_grad]
-            # The first are the loss and logits; the last, the top layer's states.
-            del needing[_MAX_OUTPUT_HOOKS // 2 : -_MAX_OUTPUT_HOOKS // 2]
-            if not found:
-                return False
-        for tensor in outputs:
-            # The base's node, since an in-place change to a view cuts the view's own node out.
-            if (node := private.base_of(tensor).grad_fn or tensor.grad_fn) is not None:
-                self._hooks.append((node.register_prehook(hook), forward))
-        return True
-
-    def _presume(self, forward: Forward) -> None:
-        presumed = self._presumed
-        # In eval mode only the last can be training's; earlier ones were eval with gradients on.
-        if presumed and (presumed[-1] is forward or not presumed[-1].training):
-            presumed.pop()
-        if len(presumed) < _MAX_PRESUMED:
-            presumed.append(forward)
-
-    def _differentiate(self, forward: Forward, _: Any = None) -> None:
-        recorder = self._recorder
-        if recorder.captured is not None:
-            recorder.reached = True
-            if not forward.differentiated:
-                forward.differentiated = True
-                recorder.captured.append(partial(self._replay, forward))
-            return
-        recorder.reached = recorder.worked = recorder.sighted = True
-        if not forward.differentiated and not forward.superseded:
-            forward.differentiated = True
-            if forward.lead is None:
-                self._ledger.bypassed(forward, self.entries.all[0])
-            recorder.draft.forwards.append(forward)
-
-    def _replay(self, forward: Forward) -> None:
-        forward.differentiated = False
-        self._differentiate(forward)
-
     def lose_sight(self) -> None:
         """A graph is replayed, whose products a forward that is being watched will not show."""
         if self._call is not None and self._call.watch is not None:
@@ -344,19 +295,13 @@ class Forwards:
         self._round = None
         if private.compiled_autograd_is_on():  # which would trace the hooks, or fail on them
             self._ledger.unhook()
-            while self._hooks:
-                handle, forward = self._hooks.popleft()
-                if handle.hooks_dict_ref() is not None and not forward.differentiated:
-                    self._presume(forward)
-                handle.remove()
-        if self._presumed:
-            for forward in self._presumed:
-                self._differentiate(forward)
-            self._presumed.clear()
+            self._reach.unhook()
+        if self._reach.presumed:
+            self._reach.count_presumed()
 
     def _end_step(self, draft: Draft) -> None:
         if self._call is not None and not private.in_backward():
             self._abandon()
-        if self._presumed or self._round is not None:
+        if self._reach.presumed or self._round is not None:
             self.before_backward()
-        self._hooks.clear()
+        self._reach.hooks.clear()

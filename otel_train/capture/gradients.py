@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -68,7 +69,9 @@ def watch_scalers(recorder: Recorder, patches: Patches, losses: Losses, steps: S
 class Norms:
     """Keeps the first norm of each set of parameters in a step: a later one is after clipping."""
 
-    def __init__(self, recorder: Recorder, patches: Patches, ownership: Ownership) -> None:
+    def __init__(
+        self, recorder: Recorder, patches: Patches, ownership: Ownership, losses: Losses
+    ) -> None:
         self._recorder = recorder
         self._ownership = ownership
         self._norms: dict[int | None, Scalar] = {}
@@ -97,6 +100,7 @@ class Norms:
         )
         recorder.on_mail["norm"] = self.note
         recorder.on_step_end.append(self._end_step)
+        losses.on_discard = lambda: self._norms.clear()
 
     def note(self, norm: Any, key: int | None = None) -> None:
         """`key` tells apart sets of parameters. None is the whole model."""
@@ -129,7 +133,7 @@ class Norms:
             return
         # A norm handed in from outside may have been summed over pipeline stages since we saw it.
         self._norms.pop(_UNCLIPPED, None)
-        if parameters and self._is_ours(parameters[0], parameters[-1]):
+        if parameters and self._is_ours(parameters):
             self.note(norm, id(next((p for p in parameters if p.requires_grad), None)))
 
     def _clipped(self, args: Args, norm: Any) -> None:
@@ -138,10 +142,10 @@ class Norms:
         if norm is not RAISED and (isinstance(parameters, list | tuple) or self._recorder.reached):
             self._clip((parameters, None, norm), {})
 
-    def _is_ours(self, *parameters: Any) -> bool:
+    def _is_ours(self, parameters: Sequence[Any]) -> bool:
         return (
             self._ownership.has_master
-            or any(map(self._ownership.owns, parameters))
+            or self._ownership.owns_any(parameters)
             or (not self._recorder.steps and not isinstance(parameters[0], torch.nn.Parameter))
         )
 

@@ -27,6 +27,10 @@ class Loss:
     # A trainer gave its own losses, so those that reach backward are ignored.
     declared = False
     unscaled = False
+    # The gradients were zeroed. The script may have kept them, but not if it starts over.
+    zeroed = False
+    # No backward had yet been seen to reach the model, so these were only taken to.
+    guessed = False
     # If there are any, the terms are a sum over this many tokens.
     token_counts: tuple[Scalar, ...] = ()
 
@@ -59,6 +63,7 @@ class Losses:
         self.on_backward_end: list[Callable[[], object]] = []
         self.on_backward_begin: Callable[[Any], object] = lambda _: None
         self.on_backward_return: Callable[[], object] = lambda: None
+        self.on_discard: Callable[[], object] = lambda: None
         self._scale: Scalar = None
         patches.wrap(torch.autograd, "backward", "loss", before=self.begin, after=self.end)
         recorder.on_step_end.append(self._end_step)
@@ -78,8 +83,9 @@ class Losses:
             self._add(value, weight)
 
     def discard(self) -> None:
-        """The gradients so far were thrown away, so their loss is not this step's."""
-        self.loss.terms = []
+        """The gradients so far were thrown away, so their loss and norm are not this step's."""
+        self.loss.terms, self.loss.zeroed = [], False
+        self.on_discard()
 
     def begin(self, args: Args, kwargs: Kwargs) -> tuple[Activity, Any, Any] | None:
         if private.in_backward():  # a reentrant checkpoint's own backward
@@ -107,6 +113,9 @@ class Losses:
             return
         if recorder.reached or not recorder.sighted:
             if not self.repeating and not self.loss.declared:
+                if self.loss.guessed and recorder.sighted:
+                    self.discard()
+                self.loss.guessed = not recorder.sighted
                 self._add_roots(roots, weights)
             for finish in self.on_backward_end:
                 finish()
@@ -126,6 +135,8 @@ class Losses:
                 self._add(root, 1.0 if weight is None else weight)
 
     def _add(self, value: Any, weight: Any) -> None:
+        if self.loss.zeroed:
+            self.discard()
         terms, stage = self.loss.terms, self._recorder.stage
         if (captured := self._recorder.captured) is not None:
             # Each replay writes its loss to the same memory.

@@ -27,6 +27,7 @@ _NOT_TOKENS = re.compile(
     r"pos|wpe|pe$|type|segment|relative|rel_|bias|class|label|time|patch", re.I
 )
 _TOKENS = re.compile(r"tok|wte|word|vocab|src|tgt|source|target|shared", re.I)
+_SIDES = re.compile(r"\b(src|source|enc)", re.I), re.compile(r"\b(tgt|trg|target|dec)", re.I)
 _MAX_UNNAMED = 8
 
 
@@ -110,8 +111,16 @@ def token_embeddings(model: nn.Module) -> list[nn.Module]:
 
 def embeddings_are_unnamed(model: nn.Module) -> bool:
     """Whether some of `token_embeddings` may be for positions or other features."""
-    candidates = _possible_token_embeddings(model)
-    return len(candidates) > 1 and not any(_TOKENS.search(name) for name, _ in candidates)
+    return len(_possible_token_embeddings(model)) > 1 and not names_its_tokens(model)
+
+
+def names_its_tokens(model: nn.Module) -> bool:
+    return any(_TOKENS.search(name) for name, _ in _possible_token_embeddings(model))
+
+
+def is_two_sided(model: nn.Module) -> bool:
+    names = " ".join(name for name, _ in model.named_modules())
+    return all(side.search(names) for side in _SIDES)
 
 
 def has_length_first_layers(model: nn.Module) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import gc
 import weakref
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from otel_train.capture import private
 from otel_train.capture.model import unwrap
+from otel_train.capture.optimizers import PerOptimizer
 
 
 class Role(enum.Enum):
@@ -30,7 +31,7 @@ class Ownership:
     def __init__(self, modules: list[nn.Module]) -> None:
         self._models = [weakref.ref(unwrap(module)) for module in modules]
         self._outer = weakref.WeakSet(modules)
-        self._roles: dict[int, tuple[Role, int, weakref.ref[Optimizer]]] = {}
+        self._roles = PerOptimizer(self._classify)
         self._parameters: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._trainable = 0
         self._strangers: dict[int, weakref.ref[Any]] = {}
@@ -83,13 +84,19 @@ class Ownership:
             self._strangers[id(parameter)] = weakref.ref(parameter)
         return id(parameter) in self._parameters
 
+    def owns_any(self, parameters: Sequence[Any]) -> bool:
+        return self.owns(parameters[0]) or any(id(p) in self._parameters for p in parameters)
+
     def role(self, optimizer: Optimizer) -> Role:
-        known = self._roles.get(id(optimizer))
-        if known is None or known[2]() is not optimizer or known[1] != len(optimizer.param_groups):
-            alive = weakref.ref(optimizer, partial(self._roles.pop, id(optimizer)))
-            known = self._classify(optimizer), len(optimizer.param_groups), alive
-            self._roles[id(optimizer)] = known
-        return FOREIGN if self._seen_owner and known[0] is _MASTER else known[0]
+        role = self._roles.of(optimizer)
+        return FOREIGN if self._seen_owner and role is _MASTER else role
+
+    def covers_model(self, holder: Optimizer | nn.Module) -> bool:
+        """Whether its `zero_grad` throws all our gradients away."""
+        if isinstance(holder, Optimizer):
+            return self.role(holder) is Role.WHOLE
+        # Beside master weights, the model's gradients are only on their way to those.
+        return not self.has_master and len(self._models) == 1 and self.holds_model(holder)
 
     def _classify(self, optimizer: Optimizer) -> Role:
         held = [p for group in optimizer.param_groups for p in group["params"]]

@@ -35,6 +35,7 @@ _mode_count: Callable[[], int] | None = _find("_C._len_torch_function_stack")
 _pop_mode = _find("_C._pop_torch_function_stack")
 _push_mode = _find("_C._push_on_torch_function_stack")
 _mode_at = _find("_C._get_function_stack_at")
+next_node_number: Callable[[], int] = _find("_C._autograd._get_sequence_nr", lambda: 0)
 can_use_modes = None not in (_mode_count, _pop_mode, _push_mode, _mode_at)
 
 HOOK_TABLES = (
@@ -165,6 +166,16 @@ def outermost_function_node() -> Any:
         if _is_function_apply(frame) and callee.f_code.co_varnames:
             node = callee.f_locals.get(callee.f_code.co_varnames[0])
     return node if isinstance(node, torch.autograd.function.BackwardCFunction) else None
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr()) if hasattr(node, "_sequence_nr") else sys.maxsize
+
+
+def scripted_code() -> str:
+    """The graphs of every TorchScript function in the process."""
+    unit: Any = torch.jit._state._python_cu
+    return "".join(str(function.graph) for function in unit.get_functions())
 
 
 def whereabouts() -> tuple[torch.nn.Module | None, list[str]]:

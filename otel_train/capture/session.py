@@ -101,7 +101,7 @@ class Session:
             recorder, ownership.surroundings, layout, settings.loss_reduction
         )
         watch_scalers(recorder, patches, losses, self.steps)
-        norms = Norms(recorder, patches, ownership)
+        norms = Norms(recorder, patches, ownership, losses)
 
         self._trainers = Trainers(recorder, patches, settings)
         parts = Parts(recorder, patches, ownership, forwards, losses, self.steps, norms)

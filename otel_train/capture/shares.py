@@ -36,7 +36,7 @@ class Accountant:
         self._settings = settings
         self._faults = faults
         self._peaks = peaks
-        self._has_tokens = False
+        self._has_tokens = self._has_loss = False
         self._last: tuple[list[object], Facts | None, dict[str, Any]] = [], None, {}
 
     def record(
@@ -46,6 +46,11 @@ class Accountant:
         grad_norm = None
         if draft.grad_norms and None not in (norms := list(map(value_of, draft.grad_norms))):
             grad_norm = math.hypot(*filter(None, norms))
+        self._has_loss |= "loss" in given or bool(draft.loss.terms) or draft.loss.declared
+        if not self._has_loss and facts.layout is not None and facts.layout.pp.size == 1:
+            self._faults.unknown(
+                "loss", "No loss: no backward() on one was seen. Call run.record(loss=...)."
+            )
         return StepRecord(
             number=draft.number or 0,
             global_step=draft.global_step,

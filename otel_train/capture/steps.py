@@ -19,12 +19,10 @@ from otel_train.capture import private
 from otel_train.capture.drafts import Activity, Draft
 from otel_train.capture.late import Scalar
 from otel_train.capture.losses import Losses
-from otel_train.capture.ownership import FOREIGN, Ownership, Role
+from otel_train.capture.optimizers import GroupLabels, is_per_parameter
+from otel_train.capture.ownership import FOREIGN, Ownership
 from otel_train.capture.patches import Args, Kwargs, Patches, wrapped
 from otel_train.capture.recorder import Recorder
-
-MAX_GROUPS = 8
-_UNSEEN: tuple[Any, int, list[str]] = None, -1, []
 
 
 class Steps:
@@ -43,7 +41,7 @@ class Steps:
         self._inside: int | None = None
         self._resume: Activity | None = None
         self._stepped_in_backward = False
-        self._groups = _GroupLabels()
+        self._groups = GroupLabels()
 
         before, after = patches.guard(self._before), patches.guard(self._after)
         mailbox = recorder.mailbox
@@ -63,7 +61,8 @@ class Steps:
         private.skip_frames(post_hook, callees=True)
         patches.on_undo(register_optimizer_step_pre_hook(pre_hook).remove)
         patches.on_undo(register_optimizer_step_post_hook(post_hook).remove)
-        patches.wrap(Optimizer, "zero_grad", before=self._on_zero_grad)
+        for owner in (Optimizer, torch.nn.Module):
+            patches.wrap(owner, "zero_grad", before=self._on_zero_grad)
         recorder.on_mail["optimizer"] = self._on_compiled_step
         losses.on_backward_end.append(self._after_backward)
 
@@ -99,7 +98,7 @@ class Steps:
             self._recorder.read_mail()
             self._updated(optimizer)
         elif self._ownership.role(optimizer) is not FOREIGN:
-            if not self._stepped_in_backward or not _is_per_parameter(optimizer):
+            if not self._stepped_in_backward or not is_per_parameter(optimizer):
                 self._note_rates(optimizer)
             self._stepped_in_backward = True
 
@@ -159,8 +158,8 @@ class Steps:
         self._recorder.read_mail()
         if self._inside is not None:
             self._losses.repeating = bool(self._losses.loss.terms)
-        elif self._ownership.role(args[0]) is Role.WHOLE:
-            self._losses.discard()
+        elif self._ownership.covers_model(args[0]):
+            self._losses.loss.zeroed = True
 
     def _note_rates(self, optimizer: Optimizer) -> None:
         draft = self._recorder.draft
@@ -170,7 +169,7 @@ class Steps:
             self._round.add(id(optimizer))
 
     def _rates(self, optimizer: Optimizer, later: bool = False) -> dict[str, Scalar]:
-        if later and _is_per_parameter(optimizer) and self._groups.has_per_parameter:
+        if later and is_per_parameter(optimizer) and self._groups.has_per_parameter:
             return {}
         rates: dict[str, Scalar] = {}
         groups = iter(optimizer.param_groups)
@@ -208,34 +207,3 @@ class Steps:
             recorder.backlog.hold(last)
         else:
             recorder.end_step()
-
-
-def _is_per_parameter(optimizer: Optimizer) -> bool:
-    groups = optimizer.param_groups
-    return len(groups) == 1 and len(groups[0]["params"]) == 1
-
-
-class _GroupLabels:
-    """Numbers parameter groups across optimizers, in the order of their first steps."""
-
-    def __init__(self) -> None:
-        self._labels: dict[int, tuple[Any, int, list[str]]] = {}
-        # By the id of each group's first parameter, so that a rebuilt optimizer keeps its labels.
-        self._numbers: dict[int | None, str] = {}
-
-    @property
-    def has_per_parameter(self) -> bool:
-        return None in self._numbers
-
-    def of(self, optimizer: Optimizer) -> list[str]:
-        alive, size, labels = self._labels.get(id(optimizer), _UNSEEN)
-        if size != len(optimizer.param_groups) or alive() is not optimizer:
-            alive, labels = weakref.ref(optimizer, partial(self._labels.pop, id(optimizer))), []
-            self._labels[id(optimizer)] = alive, len(optimizer.param_groups), labels
-            for index, group in enumerate(optimizer.param_groups):
-                key = id(group["params"][0]) if group["params"] else index
-                shared = None if _is_per_parameter(optimizer) else key
-                if shared not in self._numbers and len(self._numbers) >= MAX_GROUPS:
-                    break
-                labels.append(self._numbers.setdefault(shared, str(len(self._numbers))))
-        return labels

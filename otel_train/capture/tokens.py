@@ -15,6 +15,7 @@ from otel_train.capture.batches import Inputs, is_integral
 from otel_train.capture.drafts import Forward
 from otel_train.capture.entries import Entry
 from otel_train.capture.late import Scalar
+from otel_train.capture.patches import Args
 
 Shape = tuple[int, ...]
 Stage = Callable[[Any], Scalar]
@@ -29,7 +30,9 @@ _MASKS = {
 }
 _LABELS = ("labels", "targets", "target")
 _IDS = (torch.int64, torch.int32)
-_NOT_IDS = re.compile(r"label|^targets?$|^y$|mask|pos|type|segment")
+_MASK_NAME = re.compile(r"mask")
+_LABEL_NAME = re.compile(r"label|target|^y$")
+_FEATURE_NAME = re.compile(r"pos|type|segment")
 
 
 def token_shapes(entry: Entry, inputs: Inputs, embedded: list[Shape]) -> list[Shape]:
@@ -51,24 +54,51 @@ def token_shapes(entry: Entry, inputs: Inputs, embedded: list[Shape]) -> list[Sh
         found = next((t for t in inputs.tensors if t.dtype in _IDS and len(t.shape) == 2), None)
         is_text = entry.has_embedding or not has_floats
         return [tuple(found.shape)] if is_text and found is not None else []
-    if entry.unnamed_embeddings:
-        embedded = _that_were_given(embedded, inputs)
+    if len(embedded) > 1 or entry.unnamed_embeddings:
+        embedded = _that_were_given(embedded, entry, inputs)
+    if has_floats and not entry.names_its_tokens and not any(map(is_integral, inputs.tensors)):
+        # It made the ids up from the floats, as a codebook does, unless the floats are ids.
+        embedded = [s for s in embedded if any(s == tuple(t.shape) for t in inputs.tensors)]
     return [shape for shape in embedded if len(shape) > 1 or (shape and not has_floats)]
 
 
-def _that_were_given(embedded: list[Shape], inputs: Inputs) -> list[Shape]:
-    """One lookup for each input of ids. The others are of positions, which the model made up."""
-    others = {id(t) for name, t in inputs.named.items() if _NOT_IDS.search(str(name))}
-    rest, found = list(embedded), []
-    for ids in (t for t in inputs.tensors if t.dtype in _IDS and id(t) not in others):
-        # A decoder is often given its input less the last position.
-        fitting = [
-            s for s in rest if len(s) == len(ids.shape) and 0 <= sum(ids.shape) - sum(s) <= 1
-        ]
-        if fitting:
+def _that_were_given(embedded: list[Shape], entry: Entry, inputs: Inputs) -> list[Shape]:
+    """One lookup for each input of ids. The others are of positions, or of the same ids again."""
+    patterns = [_MASK_NAME, *([] if entry.two_sided else [_LABEL_NAME])]
+    patterns += [_FEATURE_NAME] if entry.unnamed_embeddings else []
+    others = {id(t) for n, t in inputs.named.items() if any(p.search(str(n)) for p in patterns)}
+    rest, found, unmatched = list(embedded), [], []
+    for ids in (tuple(t.shape) for t in inputs.tensors if t.dtype in _IDS and id(t) not in others):
+        if fitting := [shape for shape in rest if _is_lookup_of(ids, shape)]:
             found.append(max(fitting, key=math.prod))
             rest.remove(found[-1])
-    return found or [max(embedded, key=math.prod)]
+        else:
+            unmatched.append(ids)
+    # A recurrent decoder looks its input up one position at a time.
+    for ids in (ids for ids in unmatched if len(ids) == 2):
+        columns = [s for s in rest if math.prod(s) in ids and math.prod(s) == max(s, default=0)]
+        rows = math.prod(columns[0]) if len(columns) > 1 else 0
+        if rows and len(columns) * rows <= math.prod(ids):
+            found.append((rows, len(columns)) if entry.batch_first else (len(columns), rows))
+            rest = [shape for shape in rest if shape not in columns]
+    return found or ([max(embedded, key=math.prod)] if entry.unnamed_embeddings else embedded)
+
+
+def _is_lookup_of(ids: Shape, shape: Shape) -> bool:
+    """It may be transposed or flattened. A decoder is often given all but the last position."""
+    if len(shape) == len(ids):
+        return 0 <= sum(ids) - sum(shape) <= 1
+    return math.prod(shape) == math.prod(ids)
+
+
+def samples_without_tokens(entry: Entry, inputs: Inputs, args: Args) -> int | None:
+    """The rows of the first input that is more than a vector, or the images in a list."""
+    images = args[0] if args and isinstance(args[0], list | tuple) and entry.has_conv2d else ()
+    if images and all(isinstance(i, Tensor) and i.dim() == 3 and len(i) in (1, 3) for i in images):
+        return len(images)
+    if len(sizes := inputs.leading_sizes()) > 1:
+        return rows_and_length(sizes, entry.batch_first)[0]
+    return sizes[0] if sizes else None
 
 
 def rows_and_length(shape: Shape, batch_first: bool | None) -> tuple[int | None, int]:

@@ -137,6 +137,7 @@ ARCHITECTURES = {
         ),
         text,
     ),
+    "Differential attention": (lambda: model_t("diffllama"), text),
     "BERT": (hf("BertForMaskedLM", **SMALL), text),
     "DistilBERT classifier": (
         hf(
@@ -165,6 +166,10 @@ ARCHITECTURES = {
         lambda: {"input_features": torch.randn(2, 8, 40), "labels": ids(2, 12)},
     ),
     "ViT": (hf("ViTForImageClassification", **VISION), classified_images),
+    "SigLIP, with an unused attention head": (
+        hf("SiglipForImageClassification", vision_config=VISION),
+        classified_images,
+    ),
     "ResNet": (
         hf("ResNetForImageClassification", embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1]),
         classified_images,

@@ -153,6 +153,26 @@ class TiedByFunction(Gpt):
         return self.blocks[0](self.wte(ids)) @ self.wte.weight.T
 
 
+class Then(Gpt):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, ids):
+        return self.function(super().forward(ids))
+
+
+def square_matrix(x):
+    return (x @ x).softmax(-1) * 2
+
+
+def warmed(function):
+    function = torch.jit.script(function)
+    for _ in range(3):
+        function(torch.ones(2, 32, 32, requires_grad=True))
+    return function
+
+
 def scripted():
     model = Gpt()
     model.head = torch.jit.script(model.head)
@@ -167,6 +187,11 @@ def scripted():
         ("varying", "changes from call to call"),
         ("scripted", "Linear is TorchScript"),
         ("bypassed", "call model(...) itself"),
+        ("tied head", "call model(...) itself"),
+        ("sparse", "is sparse"),
+        ("chain", "linalg_multi_dot is not known"),
+        ("scripted function", "in TorchScript or C++"),
+        ("warm scripted function", "in TorchScript or C++"),
     ],
 )
 def test_what_cannot_be_counted_has_no_flops_and_one_line_says_why(
@@ -179,8 +204,18 @@ def test_what_cannot_be_counted_has_no_flops_and_one_line_says_why(
         "varying": SkipsLayers,
         "scripted": scripted,
         "bypassed": TiedByFunction,
+        "tied head": lambda: model_t(tie_word_embeddings=True),
+        "sparse": lambda: Then(lambda x: torch.eye(2).to_sparse() @ x[0, :2]),
+        "chain": lambda: Then(lambda x: torch.linalg.multi_dot([x[0], x[1], x[0]])),
+        "scripted function": lambda: Then(torch.jit.script(square_matrix)),
+        "warm scripted function": lambda: Then(warmed(square_matrix)),
     }[case]()
     forward, optimizer = model.forward if case == "bypassed" else model, sgd(model)
+    if case == "tied head":
+
+        def forward(ids):
+            return model.model(ids)[0] @ model.lm_head.weight.T
+
     with otel_train.instrument(model, peak_flops=1e9) as run:
         for _ in range(10):
             loss_of(forward(ids())).backward()
@@ -189,3 +224,23 @@ def test_what_cannot_be_counted_has_no_flops_and_one_line_says_why(
     assert (now.tokens, now.flops, now.flops_per_second, now.mfu) == (640, None, None, None)
     (line,) = [line for line in capfd.readouterr().err.splitlines() if "flops_per_token=" in line]
     assert reason in line
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda model, _: setattr(model.config, "num_loops", 2), "num_loops=2"),
+        (lambda _, layer: setattr(layer, "indexer", nn.Linear(64, 8)), "indexer"),
+        (lambda _, layer: setattr(layer, "lambda_q1", nn.Parameter(torch.ones(4))), "lambda_q1"),
+    ],
+)
+def test_the_formula_refuses_a_stack_with_parts_that_it_does_not_know(
+    monkeypatch, capfd, change, reason
+):
+    fuse_attention(monkeypatch)
+    model = model_t()
+    change(model, model.model.layers[0].self_attn)
+    with otel_train.instrument(model) as run:
+        train(model)
+    assert clean(run).flops is None
+    assert reason in capfd.readouterr().err

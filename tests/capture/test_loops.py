@@ -375,3 +375,74 @@ def test_a_norm_of_the_gradients_counts_without_clipping_and_one_of_the_weights_
     norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters()])
     sgd(model).step()
     assert clean(run).grad_norm == norm.item()
+
+
+@pytest.mark.parametrize("zeroed_by", ["model", "optimizer"])
+def test_a_batch_that_is_thrown_away_takes_its_loss_and_norm_with_it(model, run, zeroed_by):
+    optimizer = sgd(model)
+    for spike in (1000, 1):
+        {"model": model, "optimizer": optimizer}[zeroed_by].zero_grad()
+        loss = spike * loss_of(model(ids()))
+        loss.backward()
+        norm = clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    assert (clean(run).loss, clean(run).grad_norm) == pytest.approx((loss.item(), norm.item()))
+
+
+def test_gradients_that_are_set_aside_and_put_back_keep_their_loss(model, run):
+    optimizer, loss = sgd(model), loss_of(model(ids()))
+    loss.backward()
+    gradients = [p.grad for p in model.parameters()]
+    optimizer.zero_grad()
+    for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+        parameter.grad = gradient
+    optimizer.step()
+    assert clean(run).loss == pytest.approx(loss.item())
+
+
+def test_a_norm_counts_if_any_of_its_parameters_is_ours(model, run):
+    before, after = nn.Linear(32, 32), nn.Linear(32, 1)
+    loss_of(after(before(model(ids())))).backward()
+    norm = clip_grad_norm_(nn.Sequential(before, model, after).parameters(), 1.0)
+    sgd(model).step()
+    assert clean(run).grad_norm == pytest.approx(norm.item())
+
+
+def test_a_forward_that_keeps_its_loss_and_returns_nothing_counts():
+    class Keeper(Gpt):
+        def forward(self, ids):
+            self.loss = loss_of(super().forward(ids))
+
+    run = otel_train.instrument(model := Keeper())
+    model(ids())
+    model.loss.backward()
+    sgd(model).step()
+    assert (clean(run).tokens, clean(run).flops) == (64, gpt_flops())
+
+
+def test_without_a_backward_one_line_says_how_to_give_the_loss(model, run, capfd):
+    torch.autograd.grad(loss_of(model(ids())), list(model.parameters()))
+    sgd(model).step()
+    run.close()
+    assert (clean(run).steps, clean(run).loss) == (1, None)
+    assert capfd.readouterr().err.count("run.record(loss=") == 1
+
+
+def test_gradient_caching_shows_the_loss_once(model, run):
+    optimizer = sgd(model)
+    for step in (1, 2):
+        batch = ids()
+        with torch.no_grad():
+            states = model(batch)
+        loss = loss_of(states.requires_grad_())
+        loss.backward()
+
+        def recompute(_, batch=batch, states=states):
+            with torch.enable_grad():
+                (model(batch) * states.grad).sum().backward()
+
+        stand_in = loss.detach().requires_grad_()
+        stand_in.register_hook(recompute)
+        stand_in.backward()
+        optimizer.step()
+        assert (clean(run).steps, clean(run).loss) == (step, pytest.approx(loss.item()))

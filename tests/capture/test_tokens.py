@@ -29,6 +29,23 @@ class TwoTexts(nn.Module):
         return self.b(first).sum() + self.c(second[:, :-1]).sum() + self.a(positions(first)).sum()
 
 
+class Stepwise(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = table(), table()
+
+    def forward(self, source, target):
+        return self.encoder(source).sum() + sum(self.decoder(t).sum() for t in target.unbind(1))
+
+
+class TimeFirst(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def forward(self, time, x):
+        return time * super().forward(x)
+
+
 def table():
     return nn.Embedding(32, 16)
 
@@ -87,6 +104,33 @@ CASES = {
         ids,
         64,
     ),
+    "the same ids in several tables": (
+        lambda: Model(lambda m, x: m.tok(x) + m.tok_values(x), tok=table(), tok_values=table()),
+        lambda: (ids(), ids()),
+        64,
+    ),
+    "ids looked up again, to predict further ahead": (
+        lambda: Model(lambda m, x: m.wte(x)[:, :-1] + m.wte(x[:, 1:]), wte=table()),
+        ids,
+        64,
+    ),
+    "a decoder that is given one position at a time": (Stepwise, lambda: (ids(), ids(2, 5)), 74),
+    "a codebook": (
+        lambda: Model(lambda m, x: m.embedding(x.argmax(1)), embedding=table()),
+        lambda: torch.ones(2, 3, 4, 4),
+        None,
+    ),
+    "ids given as floats": (
+        lambda: Model(lambda m, x: m.embedding(x.long()), embedding=table()),
+        lambda: ids().float(),
+        64,
+    ),
+    "a list of images": (
+        lambda: Model(lambda m, x: m.conv(torch.stack(x)), conv=nn.Conv2d(3, 4, 3)),
+        lambda: [torch.ones(3, 8, 8)] * 2,
+        None,
+    ),
+    "a time step before the batch": (TimeFirst, lambda: (torch.ones(1), torch.ones(2, 4)), None),
     "lazy": (lambda: nn.LazyLinear(3), lambda: torch.ones(2, 4), None),
 }
 
@@ -100,3 +144,10 @@ def test_tokens_and_samples(case):
     now = clean(run)
     assert (now.tokens, now.samples) == (tokens and 2 * tokens, 4)
     assert now.parameters == sum(p.numel() for p in model.parameters())
+
+
+def test_a_lone_vector_may_be_one_sample_or_many_and_so_gives_none():
+    model = nn.Linear(4, 2)
+    run = otel_train.instrument(model)
+    train(model, 2, lambda: torch.ones(4))
+    assert (clean(run).steps, clean(run).samples) == (2, None)

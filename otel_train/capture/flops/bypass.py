@@ -24,10 +24,10 @@ def trained_unseen(entries: list[Entry]) -> bool:
     """Whether a layer has a gradient although no part that holds it was ever called."""
     if any(entry.whole and entry.called for entry in entries):
         return False
-    called = {id(p) for e in entries if e.called and (m := e.module()) for p in m.parameters()}
+    called = {part for e in entries if e.called and (m := e.module()) for part in m.modules()}
     models = {model for entry in entries if (model := entry.model()) is not None}
     return any(
-        parameter.grad is not None and id(parameter) not in called
+        parameter.grad is not None and module not in called
         for model in models
         for module in model.modules()
         if hasattr(module, "in_features") or hasattr(module, "in_channels")

@@ -16,12 +16,14 @@ from torch.overrides import TorchFunctionMode
 from otel_train import messages
 from otel_train.capture import model as structure
 from otel_train.capture import private
-from otel_train.capture.flops.products import RULES, Product
+from otel_train.capture.flops.blind_spots import BlindSpots
+from otel_train.capture.flops.products import RULES, WITHOUT_RULE, Product
 from otel_train.capture.flops.work import Term, Uncountable, Work, sliding_window
 from otel_train.capture.patches import Args, Kwargs
 
 _HEAVY = re.compile(r"attn|attention|flash|gemm|matmul|mm\b|linear|conv|moe|scan|ssd|delta", re.I)
 _COLLECTIVE = re.compile(r"all_reduce|allreduce|all_gather|reduce_scatter|all_to_all")
+_DENSE = (torch.strided, torch.jagged)
 _LOOKUPS = ("embedding", "embedding_bag", "detach")
 
 
@@ -51,6 +53,7 @@ class Counter(TorchFunctionMode):
     def __init__(self, *, live: bool) -> None:
         super().__init__()
         self.failure: str | None = None
+        self.blind_spots = BlindSpots()
         self._live = live
         self._tallies: list[_Tally] = []
         self._by_node: dict[Any, list[_Tally]] = defaultdict(list)
@@ -65,8 +68,14 @@ class Counter(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if not is_dynamo_compiling() and self.failure is None:
+        if is_dynamo_compiling():
+            return func(*args, **(kwargs or {}))
+        self.blind_spots.end()
+        try:
+            result = func(*args, **(kwargs or {}))
+        finally:
+            self.blind_spots.begin()
+        if self.failure is None:
             try:
                 self._see(func, args, kwargs or {}, result)
             except Uncountable as reason:
@@ -82,11 +91,15 @@ class Counter(TorchFunctionMode):
             return
         inputs = _tensors((*args, *kwargs.values()))
         hidden = private.in_custom_function()
+        if name in RULES and any(t.layout not in _DENSE for t in inputs):
+            raise Uncountable(f"a {name} is sparse")
         if (rule := RULES.get(name)) is not None and result is not NotImplemented:
             self._tally(name, list(rule(args, kwargs, result)), result, hidden)
         elif _COLLECTIVE.search(name):
             self._communicates = True
             self._exchanges_tokens |= "all_to_all" in name
+        elif WITHOUT_RULE.fullmatch(name):
+            raise Uncountable(f"the operator {name} is not known")
         elif "._ops" in (getattr(func, "__module__", "") or "") and _HEAVY.search(str(func)):
             raise Uncountable(f"the operator {func} is not known")
         elif hidden:
@@ -137,8 +150,9 @@ class Counter(TorchFunctionMode):
             raise Uncountable("its experts work on other ranks' tokens")
         if function is not None and re.search("loss|entropy|jsd", function, re.I):
             raise Uncountable(f"{function} mixes forward and backward products")
-        output = next(iter(_tensors([result])))
-        node = private.base_of(output).grad_fn
+        outputs = _tensors([result])
+        output = outputs[0]
+        nodes = [node for t in outputs if (node := private.base_of(t).grad_fn) is not None]
         for product in products:
             sides = [product.left, product.right]
             if not isinstance(product.flops, int):
@@ -157,7 +171,7 @@ class Counter(TorchFunctionMode):
                 (operand if narrow else output).dtype,
             )
             self._tallies.append(tally)
-            if node is not None and len(_tensors([result])) == 1:
+            for node in nodes:
                 tally.reached = False
                 if self._live:  # no reference to the node, which would keep the graph alive
                     self._handles.append(node.register_prehook(tally.reach))
@@ -197,13 +211,13 @@ class Counter(TorchFunctionMode):
 
     def reach_from(self, outputs: Iterable[Tensor]) -> None:
         """For a twin, which runs no backward: follow the graph as one would."""
-        waiting, seen = [output.grad_fn for output in outputs], set()
-        while waiting:
-            if (node := waiting.pop()) is not None and node not in seen:
-                seen.add(node)
-                waiting += [earlier for earlier, _ in node.next_functions]
-                for tally in self._by_node.get(node, ()):
-                    tally.reach(None)
+        for node in self.blind_spots.nodes_behind(outputs):
+            for tally in self._by_node.get(node, ()):
+                tally.reach(None)
+
+    def check_output(self, output: Any) -> None:
+        if self.failure is None and (name := self.blind_spots.product_behind(output)):
+            self.failure = f"it runs {name} in TorchScript or C++"
 
     def is_batch_first(self, sizes: tuple[int, ...]) -> bool | None:
         """Which of an input's first two sizes the sequence layers took for the length."""

@@ -19,6 +19,13 @@ from otel_train.capture.model import Weight
 
 _ATTENTION = re.compile(r"Attention|Attn|MLA$")
 _OUTPUT = re.compile(r"o_proj|out_proj|c_proj|linear_proj|proj|dense|wo|o|out|out_lin|to_out")
+_INPUT = re.compile(
+    r"(w_?|to_|linear_|c_)?(q|k|v|kv|qkv|attn|query|key|value|query_key_value|in|g|gate|pack)"
+    r"(_[ab]|_up|_down|_gate)?(_proj|_lin|_linear|_attn)?(_with_mqa)?",
+    re.I,
+)
+# Settings by which a model runs its layers more than once.
+_LOOPS = re.compile(r"(^|_)(loops|cycles|passes|repeats|recursions|ut_steps)$")
 _HEAD = re.compile(r"lm_head|output|output_layer|embed_out|head|unembed\w*")
 _TOP_K = ("top_k", "topk", "num_experts_per_tok", "moe_router_topk")
 _LIBRARIES = ("transformers", "transformers_modules", "peft", "torchtitan", "megatron", "nanotron")
@@ -59,6 +66,9 @@ class Formula:
         self._output_width = output_width
         if getattr(self._config, "is_encoder_decoder", False):
             raise Uncountable("it is an encoder-decoder")
+        for name, value in getattr(self._config, "__dict__", {}).items():
+            if _LOOPS.search(name) and type(value) is int and value > 1:
+                raise Uncountable(f"it has {name}={value}")
         blocks: dict[tuple[str, ...], list[_Node]] = defaultdict(list)
         for node in _walk(model, structure.weights([model]), (), ()):
             index = next((i for i, part in enumerate(node.path) if part.isdigit()), None)
@@ -115,6 +125,10 @@ class Formula:
             raise Uncountable("it has cross-attention")
         named = [(p.path[depth], p) for p in parts if len(p.path) > depth and _matrices(p)]
         inputs = [(name, part) for name, part in named if not _OUTPUT.fullmatch(name)]
+        strange = [name for name, _ in inputs if not _INPUT.fullmatch(name)]
+        strange += [name for name in node.weights if not re.search("sink|bias|scale", name)]
+        if strange:
+            raise Uncountable(f"it is not known what {type(attention).__name__}.{strange[0]} does")
         plain = [(name, part) for name, part in named if len(part.path) == depth + 1]
         if outputs := [part for name, part in plain if _OUTPUT.fullmatch(name)]:
             weight = _matrices(outputs[0])[0]

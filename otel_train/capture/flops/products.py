@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -179,3 +180,5 @@ _BY_NAMES: dict[str, Rule] = {
     "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell": _cell,
 }
 RULES = {name: rule for names, rule in _BY_NAMES.items() for name in names.split()}
+# Products whose cost the shapes alone do not give.
+WITHOUT_RULE = re.compile(r"linalg_multi_dot|chain_matmul|conv_tbc|_sparse_(add)?mm|(h?sp|s)mm")

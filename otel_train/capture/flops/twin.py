@@ -135,6 +135,7 @@ def count(module: nn.Module, args: Args, kwargs: Kwargs, length: int | None, gra
             fake_args, fake_kwargs = map_tensors((args, kwargs), builder.tensor)
             with counter:
                 output = twin(*fake_args, **fake_kwargs)
+            counter.check_output(output)
             outputs: list[tuple[Any, Any]] = []
             tensors_in(output, outputs)
             losses = [tensor for name, tensor in outputs if name == "loss"]

@@ -55,6 +55,10 @@ class Watch:
             setattr(self._dynamo, self._name, entering)
         self.counter.__enter__()  # type: ignore[no-untyped-call]
 
+    def finish(self, output: Any) -> None:
+        self.stop()
+        self.counter.check_output(output)
+
     def stop(self) -> None:
         private.remove_mode(self.counter)
         if self._original is not None:

@@ -119,6 +119,14 @@ def test_a_captured_step_counts_at_each_replay():
     assert (now.steps, now.flops, now.loss) == (8, 8 * gpt_flops(), loss.item())
 
 
+def test_a_graphed_callable_counts_as_its_model():
+    model = Gpt().cuda()
+    run = otel_train.instrument(model)
+    train(torch.cuda.make_graphed_callables(model, (on_gpu(),)), 4, on_gpu)
+    now = settled(run)
+    assert (now.steps, now.tokens, now.flops) == (4, 256, 4 * gpt_flops())
+
+
 def test_reduce_overhead_whose_outputs_the_next_step_overwrites():
     model = Gpt().cuda()
     run, optimizer, losses = otel_train.instrument(model), sgd(model), []

@@ -19,8 +19,15 @@ from otel_train.capture.patches import Args, Kwargs, Patches
 from otel_train.capture.taps import Tap
 from otel_train.capture.traced import Mailbox
 
-# These would try to make our hooks a part of the model that they produce.
-_CONVERTERS = (("torch.jit._recursive", "create_script_module"), ("torch.export._trace", "_export"))
+# These would make our hooks a part of the model that they produce, or refuse a hooked one.
+_CONVERTERS = (
+    ("torch.jit._recursive", "create_script_module"),
+    ("torch.export._trace", "_export"),
+    ("torch.cuda", "make_graphed_callables"),
+    ("torch.cuda.graphs", "make_graphed_callables"),
+    ("torch.xpu", "make_graphed_callables"),
+    ("transformer_engine.pytorch.graph", "_make_graphed_callables"),
+)
 
 
 class Entry:

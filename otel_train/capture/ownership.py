@@ -23,6 +23,7 @@ class Role(enum.Enum):
     MASTER = enum.auto()  # holds copies of them, as mixed-precision optimizers do
 
 
+_MAX_STRANGERS = 4096
 # An enum's members are slow to look up.
 FOREIGN, _MASTER = Role.FOREIGN, Role.MASTER
 
@@ -32,9 +33,11 @@ class Ownership:
         self._models = [weakref.ref(unwrap(module)) for module in modules]
         self._outer = weakref.WeakSet(modules)
         self._roles = PerOptimizer(self._classify)
-        self._parameters: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        # By id, with no reference to a parameter. A strong one would keep it alive, and a weak
+        # one would make `model.to()` fail wherever that swaps tensors, as it does DTensors.
+        self._holders: dict[int, weakref.ref[nn.Module]] = {}
+        self._strangers: set[int] = set()
         self._trainable = 0
-        self._strangers: dict[int, weakref.ref[Any]] = {}
         self._seen_owner = False
         self.has_master = False
 
@@ -65,27 +68,35 @@ class Ownership:
 
     def _refresh(self) -> None:
         # Wrapping with FSDP, or adding adapters, replaces and adds parameters.
-        own = {id(p): p for model in self.models() for p in model.parameters()}
-        self._trainable = sum(p.requires_grad for p in own.values())
-        self._parameters.update(own)
-        for model in self.wrapped_models():
-            for module in model.modules():
-                if (flat := private.flat_parameter(module)) is not None:
-                    self._parameters[id(flat)] = flat
+        models = self.models()
+        self._trainable = len({id(p) for m in models for p in m.parameters() if p.requires_grad})
+        self._holders = {
+            id(parameter): weakref.ref(module)
+            for model in self.wrapped_models()
+            for module in model.modules()
+            for parameter in _held_by(module)
+        }
+
+    def _is_known(self, parameter: Any) -> bool:
+        holder = self._holders.get(id(parameter))
+        module = None if holder is None else holder()
+        return module is not None and any(held is parameter for held in _held_by(module))
 
     def owns(self, parameter: Any) -> bool:
-        if id(parameter) in self._parameters:
+        if self._is_known(parameter):
             return True
-        stranger = self._strangers.get(id(parameter))
-        if stranger is None or stranger() is not parameter:
-            self._refresh()
-            if len(self._strangers) > 4096:
-                self._strangers.clear()
-            self._strangers[id(parameter)] = weakref.ref(parameter)
-        return id(parameter) in self._parameters
+        if id(parameter) in self._strangers:
+            return False
+        self._refresh()
+        if self._is_known(parameter):
+            return True
+        if len(self._strangers) > _MAX_STRANGERS:
+            self._strangers.clear()
+        self._strangers.add(id(parameter))
+        return False
 
     def owns_any(self, parameters: Sequence[Any]) -> bool:
-        return self.owns(parameters[0]) or any(id(p) in self._parameters for p in parameters)
+        return self.owns(parameters[0]) or any(map(self._is_known, parameters))
 
     def role(self, optimizer: Optimizer) -> Role:
         role = self._roles.of(optimizer)
@@ -102,11 +113,13 @@ class Ownership:
         held = [p for group in optimizer.param_groups for p in group["params"]]
         if not held or not self.models():
             return Role.FOREIGN
-        self.owns(held[0])
-        if own := sum(id(p) in self._parameters and p.requires_grad for p in held):
+        if not self._is_known(held[0]):
+            self._refresh()
+        known = [parameter for parameter in held if self._is_known(parameter)]
+        if own := sum(parameter.requires_grad for parameter in known):
             self._seen_owner, self.has_master = True, False
             return Role.WHOLE if own >= self._trainable else Role.PART
-        if any(id(p) in self._parameters for p in held):
+        if known:
             return Role.PART
         largest = max(held, key=lambda p: p.numel())
         # A few loose numbers, such as a learned temperature, are no copy of a model.
@@ -114,6 +127,11 @@ class Ownership:
             return Role.FOREIGN
         self.has_master = True
         return Role.MASTER
+
+
+def _held_by(module: nn.Module) -> list[Any]:
+    held = (*private.parameter_table(module).values(), private.flat_parameter(module))
+    return [parameter for parameter in held if parameter is not None]
 
 
 def _belongs_to_a_module(parameter: Any) -> bool:

@@ -17,7 +17,7 @@ from torch import nn
 import otel_train
 from otel_train.capture import forwards
 from otel_train.capture.flops import watch
-from tests.support.models import Gpt, clean, ids, loss_of, model_t, sgd, train
+from tests.support.models import Gpt, clean, gpt_flops, ids, loss_of, model_t, sgd, train
 
 
 class Noisy(Gpt):
@@ -212,3 +212,39 @@ def test_a_model_that_holds_its_run_can_be_copied_and_saved():
     assert copy.deepcopy(model).run is copy.copy(model.run) is model.run
     assert b"otel_train" not in (saved := pickle.dumps(model))
     assert pickle.loads(saved).run is None
+
+
+@pytest.mark.parametrize("moved", ["ours", "another"])
+def test_parameters_can_still_be_swapped(monkeypatch, moved):
+    """As `to` and `load_state_dict` do with every DTensor."""
+
+    class Casting(Gpt):
+        def forward(self, ids):
+            return super().forward(ids) + self.head.bias.float()
+
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+    models = {"ours": Casting(), "another": Casting()}
+    run = otel_train.instrument(models["ours"])
+    for _ in range(2):
+        for model in models.values():
+            loss_of(model(ids())).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            sgd(model).step()
+        models[moved](ids(3, 5))
+        models[moved].double().float()
+    assert (clean(run).steps, clean(run).tokens) == (2, 128)
+
+
+def test_a_model_can_be_made_a_graphed_callable(monkeypatch):
+    class PastTheChecks(Exception):
+        pass
+
+    def first_use_of_the_device():
+        raise PastTheChecks
+
+    run = otel_train.instrument(model := Gpt())
+    with monkeypatch.context() as later, pytest.raises(PastTheChecks):
+        later.setattr(torch.cuda, "CUDAGraph", first_use_of_the_device)
+        torch.cuda.make_graphed_callables(model, (ids(),))
+    train(model)
+    assert clean(run).flops == gpt_flops()

@@ -112,7 +112,8 @@ class Counter(TorchFunctionMode):
             weight = not is_lookup and all(map(self._is_weight, floats))
         needs_grad = hidden and name != "detach" and any(map(self._needs_grad, floats))
         if weight or needs_grad:
-            for output in _tensors([result]):
+            # Not a parameter itself: one that is weakly referred to cannot be swapped.
+            for output in (t for t in _tensors([result]) if not isinstance(t, nn.Parameter)):
                 mark = _Mark(weakref.ref(output), weight, needs_grad and output.is_floating_point())
                 self._marks[id(output)] = mark
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import faulthandler
 import functools
+import os
 import signal
 import sys
 import threading
@@ -116,6 +117,22 @@ class ExitWatch:
 
     def remove(self) -> None:
         interceptor.remove(self._note)
+
+
+def write_status_at_exit(descriptor: int) -> None:
+    """Have glibc write the process's exit status to a file, as one byte.
+
+    Python shows it to no library, so `raise SystemExit(1)` looks like a script's normal end.
+    on_exit calls its handler with the status and a pointer, which is just what fputc takes.
+    """
+    import ctypes
+
+    libc = ctypes.CDLL(None)
+    libc.fdopen.restype = ctypes.c_void_p
+    if hasattr(libc, "on_exit") and (stream := libc.fdopen(descriptor, b"a")):
+        libc.on_exit(libc.fputc, ctypes.c_void_p(stream))
+    else:
+        os.close(descriptor)
 
 
 class SigtermMarker:

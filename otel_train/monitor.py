@@ -207,6 +207,12 @@ class Monitor:
                     self._node.file.delete()
                 self._node.close(self._settings.linger if linger else 0.0)
 
+    def leave_state_to_exit_status(self) -> None:
+        """For a run that has ended with its process, and seemed to have finished."""
+        if self._node is not None:
+            with self._faults.shield("export", "noting the exit status"):
+                self._node.file.note_exit_status()
+
     def after_fork(self) -> None:
         """The child has the parent's last snapshot, and perhaps a lock that nobody will release."""
         self._ended_at = time.monotonic()

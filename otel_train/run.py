@@ -295,6 +295,8 @@ def _close_all() -> None:
         if state == "finished" and (error := sys.exc_info()[1]) is not None:
             run._close(error)
         run._end(state, oom=oom, linger=True)
+        if state == "finished":
+            run._monitor.leave_state_to_exit_status()
 
 
 @functools.cache

@@ -1,6 +1,9 @@
+import platform
 import signal
 
 import pytest
+
+GLIBC = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's on_exit")
 
 
 @pytest.mark.parametrize(
@@ -10,6 +13,8 @@ import pytest
         ("1 / 0", 1, "failed"),
         ("sys.excepthook = lambda *_: None; 1 / 0", 1, "failed"),
         ("sys.exit(3)", 3, "failed"),
+        pytest.param("raise SystemExit(3)", 3, "failed", marks=GLIBC),
+        pytest.param("exit(143)", 143, "stopped", marks=GLIBC),
         ("try: sys.exit(3)\nexcept SystemExit: train(1)", 0, "finished"),
         ("raise KeyboardInterrupt", -signal.SIGINT, "stopped"),
         ("os.kill(os.getpid(), 15); time.sleep(60)", -signal.SIGTERM, "stopped"),
@@ -19,6 +24,12 @@ import pytest
 def test_the_endpoint_outlives_the_rank_and_says_how_it_ended(node, ending, code, state):
     node.script(f"otel_train.instrument(model)\ntrain(2)\n{ending}").finish(code)
     assert node.scrape().states() == {0: state}
+
+
+@GLIBC
+def test_the_status_that_main_returns_is_seen(node):
+    node.script("sys.exit((otel_train.instrument(model), train(2), 1)[-1])").finish(1)
+    assert node.scrape().states() == {0: "failed"}
 
 
 def test_sigterm_ends_a_rank_that_holds_the_gil(node):

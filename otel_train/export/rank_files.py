@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from otel_train.catalogue import METRICS
+from otel_train.ending import state_after, write_status_at_exit
 from otel_train.export.directory import (
     DAMAGED,
     ENDED_SECONDS,
@@ -59,6 +60,10 @@ class RankFile:
     def write(self, snapshot: Snapshot) -> None:
         known = {name: value for name, value in vars(snapshot).items() if value is not None}
         write_json(self._path, {"format": FORMAT, "written": time.monotonic(), "snapshot": known})
+
+    def note_exit_status(self) -> None:
+        """At exit, and once the lock is released: opening its file again would drop it."""
+        write_status_at_exit(open_private(self._lock_path))
 
     def delete(self) -> None:
         self._path.unlink(missing_ok=True)
@@ -127,8 +132,10 @@ class RankReader:
                     lock_path.unlink()
                 continue
             elif snapshot.state == "running":
-                state = "stopped" if _has_text(lock_path) else "lost"
+                state = "stopped" if _last_words(lock_path) else "lost"
                 snapshot = dataclasses.replace(snapshot, state=state, phase=None)
+            elif snapshot.state == "finished" and len(status := _last_words(lock_path)) == 1:
+                snapshot = dataclasses.replace(snapshot, state=state_after(SystemExit(status[0])))
             yield dataclasses.replace(snapshot, age_seconds=max(now - written, 0.0))
 
     def _note_damage(self, path: Path) -> None:
@@ -143,11 +150,13 @@ def _precedence(snapshot: Snapshot) -> tuple[bool, float]:
     return snapshot.state == "running", snapshot.start_time or 0.0
 
 
-def _has_text(path: Path) -> bool:
+def _last_words(lock_path: Path) -> bytes:
+    """A dead rank's: a traceback if SIGTERM ended it, or one byte for its exit status."""
     try:
-        return path.lstat().st_size > 0
+        with open(open_private(lock_path, os.O_RDONLY), "rb") as file:
+            return file.read(2) or b""
     except OSError:
-        return False
+        return b""
 
 
 def _is_number(value: Any) -> bool:

@@ -102,7 +102,8 @@ def _may_write() -> bool:
 
 
 vars(_may_write)["_dynamo_marked_constant"] = True
-_is_exporting = getattr(torch.compiler, "is_exporting", None)
+# Not is_exporting(), which some versions of Dynamo take to be true whenever they trace.
+_has_export_flag = hasattr(torch.compiler, "_is_exporting_flag")
 
 
 def _can_escape() -> bool:
@@ -111,10 +112,10 @@ def _can_escape() -> bool:
 
 def write_while_traced(write: Callable[..., None], *args: Any) -> None:
     """Make a side effect in traced code, unless it would end up in an export or break a graph."""
-    if _is_exporting is None or not _can_escape():
+    if not _has_export_flag or not _can_escape():
         if not _may_write():
             return
-    elif _is_exporting():
+    elif torch.compiler._is_exporting_flag:
         return
     if _can_escape():  # which a write inside a compiled checkpoint() needs
         torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(write, *args)

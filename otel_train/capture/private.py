@@ -1,15 +1,16 @@
 """torch's private names that capture calls, each looked up here and nowhere else.
 
 Those that it wraps go through `Patches.wrap`. Where a name is missing, its one signal is lost.
-tests/capture/test_private.py fails when one goes. Tried on torch 2.4 and 2.13.
+tests/capture/test_private.py fails when one goes. docs/supported.md lists the versions tried.
 """
 
 from __future__ import annotations
 
-import itertools
+import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -163,9 +164,9 @@ def running_modules() -> list[torch.nn.Module]:
 def outermost_function_node() -> Any:
     """The autograd node of the outermost custom Function whose forward is running."""
     node = None
-    for callee, frame in itertools.pairwise(frames()):
-        if _is_function_apply(frame) and callee.f_code.co_varnames:
-            node = callee.f_locals.get(callee.f_code.co_varnames[0])
+    for frame in frames():
+        if _function_of(frame.f_code) and frame.f_code.co_varnames:
+            node = frame.f_locals.get(frame.f_code.co_varnames[0])
     return node if isinstance(node, torch.autograd.function.BackwardCFunction) else None
 
 
@@ -185,14 +186,21 @@ def whereabouts() -> tuple[torch.nn.Module | None, list[str]]:
     for frame in frames():
         if (module := module_of(frame)) is not None:
             return module, functions
-        if _is_function_apply(frame):
-            functions.append(frame.f_locals["cls"].__name__)
+        if (name := _function_of(frame.f_code)) is not None:
+            functions.append(name)
     return None, functions
 
 
-def _is_function_apply(frame: FrameType) -> bool:
-    in_torch = frame.f_globals.get("__name__") == "torch.autograd.function"
-    return in_torch and frame.f_code.co_name == "apply"
+@functools.lru_cache(4096)
+def _function_of(code: CodeType) -> str | None:
+    """The custom Function whose forward this is. From torch 2.14, `apply` leaves no frame."""
+    classes = torch.autograd.Function.__subclasses__()
+    for cls in classes:
+        classes += cls.__subclasses__()
+        forward: Any = vars(cls).get("forward")
+        if getattr(inspect.unwrap(forward), "__code__", None) == code:
+            return cls.__name__
+    return None
 
 
 def parameter_table(module: torch.nn.Module) -> dict[str, Any]:

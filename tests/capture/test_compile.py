@@ -123,7 +123,7 @@ def test_a_compiled_model_with_two_forwards_for_each_backward(way, when):
     found, run = outcome(build, loop, when)
     assert found == expected
     if way == "checkpoint":
-        needs_torch("2.6", "counting inside a compiled checkpoint()")
+        needs_torch("2.10", "counting inside a compiled checkpoint()")
     now = clean(run)
     assert (now.steps, now.tokens, now.samples) == (7, 4 * sum(LENGTHS), 28)
     assert now.loss == expected[1][-1]

@@ -36,3 +36,27 @@ def test_a_custom_function_is_told_from_no_grad_and_a_backward_from_a_forward():
         with context():
             look()
     assert seen == [(True, False), (False, True), (False, False), (False, False)]
+
+
+def test_a_running_custom_function_is_found_through_its_decorators():
+    seen = []
+
+    class Decorated(torch.autograd.Function):
+        @staticmethod
+        @torch.amp.custom_fwd(device_type="cpu")
+        def forward(ctx, x):
+            seen.append((private.whereabouts()[1], private.outermost_function_node() is ctx))
+            return WithoutContext.apply(x)
+
+    class WithoutContext(torch.autograd.Function):
+        @staticmethod
+        def forward(x):
+            seen.append(private.whereabouts()[1])
+            return x.clone()
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            pass
+
+    Decorated.apply(torch.ones((), requires_grad=True))
+    assert seen == [(["Decorated"], True), ["WithoutContext", "Decorated"]]

@@ -11,7 +11,7 @@ import torch
 import otel_train
 from otel_train.capture import memory
 from otel_train.capture.device import open_device
-from tests.support.models import Gpt, clean, train
+from tests.support.models import Gpt, clean, needs_torch, train
 
 TORCH = Path(torch.__file__).parent
 
@@ -25,6 +25,7 @@ def test_every_key_that_we_read_is_one_that_torch_documents():
 
 
 def test_every_reset_ends_in_a_binding_that_we_wrap():
+    needs_torch("2.9", "torch.accelerator.memory")
     sources = "".join(
         inspect.getsource(m.memory) for m in (torch.cuda, torch.xpu, torch.accelerator)
     )

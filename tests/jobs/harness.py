@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-import torch.distributed.tensor.debug
+from torch.distributed.tensor import DTensor, debug
 
 
 def main(cases, fresh_groups=True):
@@ -22,6 +22,9 @@ def main(cases, fresh_groups=True):
         # Left in place, one case's named groups would be evidence for the next.
         for group in set(dist.distributed_c10d._world.pg_map) - known if fresh_groups else ():
             dist.destroy_process_group(group)
-        torch.distributed.tensor.debug._clear_sharding_prop_cache()
+        if hasattr(debug, "_clear_sharding_prop_cache"):
+            debug._clear_sharding_prop_cache()
+        else:
+            DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
     Path(sys.argv[1], f"{dist.get_rank()}.json").write_text(json.dumps(results))
     dist.destroy_process_group()

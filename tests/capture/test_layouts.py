@@ -5,7 +5,7 @@ import torch
 
 from otel_train.catalogue import METRICS
 from otel_train.demo.model import ByteTransformer
-from tests.support.models import torch_flops
+from tests.support.models import needs_torch, torch_flops
 from tests.support.processes import run_cases
 
 DP4 = {"dp": [0, 1, 2, 3]}
@@ -101,6 +101,7 @@ def test_eight_ranks_on_three_axes():
 def test_a_pipeline_shows_its_loss_only_where_it_is_computed(job, case, holders):
     scrape = job[1][case]
     assert set(scrape.by_rank("train_loss", run_id=case)) == holders
+    needs_torch("2.9", "a schedule's eval")
     assert case == "zbv" or (
         min(scrape.by_rank("train_phase_time_seconds_total", run_id=case, phase="eval").values())
         > 0

@@ -301,7 +301,8 @@ def pipeline(name, schedule_class, places=((0,), (1,)), sizes=None, prepare=None
         inputs, targets = batch(mesh["dp"].get_local_rank(), step)
         inputs, losses = [inputs.contiguous()] * any(stage.is_first for stage in stages), []
         target = targets if any(stage.is_last for stage in stages) else None
-        if step == 5 and name != "zbv":  # torch cannot evaluate under ZBV
+        # torch cannot evaluate under ZBV, or at all before 2.9.
+        if step == 5 and name != "zbv" and hasattr(schedule, "eval"):
             schedule.eval(*inputs, target=target)
         schedule.step(*inputs, target=target, losses=losses)
         for optimizer in optimizers:

@@ -142,7 +142,7 @@ class Losses:
             # Each replay writes its loss to the same memory.
             captured.append(partial(self._add, value.detach(), weight))
         elif len(terms) < _MAX_TERMS:
-            terms.append((stage(value), stage(weight)))
+            terms.append((stage(value), weight if type(weight) is float else stage(weight)))
         else:
             terms[-1] = None, None
 

@@ -46,11 +46,7 @@ class Accountant:
         grad_norm = None
         if draft.grad_norms and None not in (norms := list(map(value_of, draft.grad_norms))):
             grad_norm = math.hypot(*filter(None, norms))
-        self._has_loss |= "loss" in given or bool(draft.loss.terms) or draft.loss.declared
-        if not self._has_loss and facts.layout is not None and facts.layout.pp.size == 1:
-            self._faults.unknown(
-                "loss", "No loss: no backward() on one was seen. Call run.record(loss=...)."
-            )
+        self._explain_values(draft, given, facts.layout)
         return StepRecord(
             number=draft.number or 0,
             global_step=draft.global_step,
@@ -142,6 +138,19 @@ class Accountant:
             value_of(forward.spans.get(term.window)),
         )
         return scale * min(n for n in limits if n is not None and n > 0) / forward.length
+
+    def _explain_values(self, draft: Draft, given: dict[str, Any], layout: Layout | None) -> None:
+        self._has_loss |= "loss" in given or bool(draft.loss.terms) or draft.loss.declared
+        if not self._has_loss and layout is not None and layout.pp.size == 1:
+            self._faults.unknown(
+                "loss", "No loss: no backward() on one was seen. Call run.record(loss=...)."
+            )
+        if None in draft.grad_norms and "grad_norm" not in given:
+            self._faults.unknown(
+                "gradient norm",
+                "No gradient norm: reading it would take a collective or a sync. "
+                "Pass a whole one to run.record(grad_norm=...).",
+            )
 
     def _explain_tokens(self, saw_forward: bool, no_flops: bool) -> None:
         cause = (

@@ -115,8 +115,9 @@ class Steps:
     def _updated(self, optimizer: Optimizer, skipped: bool = False) -> None:
         recorder, key = self._recorder, id(optimizer)
         begun = self._inside == key
+        known_ours = begun and self._resume is not None  # to the hook before the step
         self._leave()
-        if self._ownership.role(optimizer) is FOREIGN:
+        if not known_ours and self._ownership.role(optimizer) is FOREIGN:
             if not recorder.sighted:
                 self._losses.discard()
             return

@@ -446,3 +446,17 @@ def test_gradient_caching_shows_the_loss_once(model, run):
         stand_in.backward()
         optimizer.step()
         assert (clean(run).steps, clean(run).loss) == (step, pytest.approx(loss.item()))
+
+
+def test_a_norm_that_is_only_this_ranks_part_is_absent_and_one_line_says_so(model, run, capfd):
+    needs_torch("2.6", "clip_grads_with_norm_")
+    from torch.distributed.tensor import Partial
+
+    loss_of(model(ids())).backward()
+    part = nn.Parameter(torch.ones(()), requires_grad=False)
+    part.placements = [Partial()]
+    nn.utils.clip_grads_with_norm_(list(model.parameters()), 1.0, part)
+    sgd(model).step()
+    run.close()
+    assert clean(run).grad_norm is None
+    assert capfd.readouterr().err.count("run.record(grad_norm=") == 1

@@ -157,10 +157,10 @@ class Steps:
         if self._manual or self._held or self._losses.in_backward:
             return
         self._recorder.read_mail()
-        if self._inside is not None:
+        if self._inside is None:
+            self._losses.loss.zeroed |= self._ownership.covers_model(args[0])
+        elif isinstance(args[0], Optimizer) or self._ownership.covers_model(args[0]):
             self._losses.repeating = bool(self._losses.loss.terms)
-        elif self._ownership.covers_model(args[0]):
-            self._losses.loss.zeroed = True
 
     def _note_rates(self, optimizer: Optimizer) -> None:
         draft = self._recorder.draft

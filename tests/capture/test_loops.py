@@ -460,3 +460,16 @@ def test_a_norm_that_is_only_this_ranks_part_is_absent_and_one_line_says_so(mode
     run.close()
     assert clean(run).grad_norm is None
     assert capfd.readouterr().err.count("run.record(grad_norm=") == 1
+
+
+def test_another_models_zero_grad_in_a_closure_drops_no_micro_batch(model, run):
+    losses = []
+
+    def micro_batch():
+        Gpt().zero_grad()
+        losses.append(loss_of(model(ids())))
+        losses[-1].backward()
+
+    micro_batch()
+    sgd(model).step(micro_batch)
+    assert clean(run).loss == pytest.approx(sum(losses).item())

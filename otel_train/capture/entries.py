@@ -40,13 +40,15 @@ class Entry:
         # Of several stages on one rank, only the first counts tokens and samples.
         self.counts_batch = first
         self.names = positional_names(structure.adapted(module) or module)
-        self.has_embedding = bool(structure.token_embeddings(module))
+        embeddings = structure.token_embeddings(module)
+        self.has_embedding = bool(embeddings)
         self.encoder_decoder = bool(
             getattr(vars(module).get("config"), "is_encoder_decoder", False)
             or getattr(getattr(structure.adapted(module), "config", 0), "is_encoder_decoder", False)
         )
-        self.unnamed_embeddings = structure.embeddings_are_unnamed(module)
         self.names_its_tokens = structure.names_its_tokens(module)
+        # Then some of them may be for positions or other features.
+        self.unnamed_embeddings = len(embeddings) > 1 and not self.names_its_tokens
         # With an encoder and a decoder, the targets are a second text.
         self.two_sided = structure.is_two_sided(module)
         self.has_conv2d = any(isinstance(part, nn.Conv2d) for part in module.modules())

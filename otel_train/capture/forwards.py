@@ -176,8 +176,9 @@ class Forwards:
             if torch.is_grad_enabled() or private.in_custom_function() or not call.grad:
                 self._embedded(shape, dtype)
                 call.looked_up += (output.shape,) if call.signature else ()
-            else:  # a teacher's, unless the model's only embedding is a frozen one
-                call.other_lookups += (shape,) * (len(call.other_lookups) < _MAX_OTHER_LOOKUPS)
+            elif len(call.other_lookups) < _MAX_OTHER_LOOKUPS:
+                # A teacher's, unless the model's only embedding is a frozen one.
+                call.other_lookups += (shape,)
         elif first and torch.is_grad_enabled():
             # The script reached past every hooked module. Its tokens can still be counted.
             forward = self._round = self._begin(None, module.training, True)
@@ -205,11 +206,8 @@ class Forwards:
         try:
             # A forward that raised has None for its output, and its error is being handled.
             if output is not None or sys.exc_info()[1] is None:
-                if call.watch is not None:
-                    call.watch.finish(output)
                 if call.routine is None or not self._finish_routine(call, call.routine):
-                    call.output_size = output.numel() if isinstance(output, Tensor) else None
-                    self._finish(call)
+                    self._finish(call, output)
                 if call.grad:
                     self._reach.await_backward(call.forward, output)
         finally:
@@ -221,9 +219,7 @@ class Forwards:
         call = self._call
         if call is not None and call.entry is self.entries.all[index]:
             try:
-                if call.watch is not None:
-                    call.watch.stop()
-                self._finish(call)
+                self._finish(call, None)
                 self._reach.presume(call.forward)
             finally:
                 self._abandon()
@@ -254,10 +250,13 @@ class Forwards:
             tokens.add_masks(call.forward, inputs, shapes, stage)
             tokens.add_documents(call.forward, inputs, self._ledger.windows(call.entry), stage)
 
-    def _finish(self, call: Call) -> None:
+    def _finish(self, call: Call, output: Any) -> None:
         entry, forward, inputs = call.entry, call.forward, call.inputs
         if inputs is None:
             return
+        if call.watch is not None:
+            call.watch.finish(output)
+        call.output_size = output.numel() if isinstance(output, Tensor) else None
         shapes = call.shapes = self._token_shapes(call, inputs)
         leading = shapes[0] if shapes else inputs.leading_sizes()
         if entry.batch_first is None and call.watch is not None:

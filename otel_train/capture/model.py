@@ -109,11 +109,6 @@ def token_embeddings(model: nn.Module) -> list[nn.Module]:
     return named or [module for _, module in candidates[:_MAX_UNNAMED]]
 
 
-def embeddings_are_unnamed(model: nn.Module) -> bool:
-    """Whether some of `token_embeddings` may be for positions or other features."""
-    return len(_possible_token_embeddings(model)) > 1 and not names_its_tokens(model)
-
-
 def names_its_tokens(model: nn.Module) -> bool:
     return any(_TOKENS.search(name) for name, _ in _possible_token_embeddings(model))
 

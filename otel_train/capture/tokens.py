@@ -150,12 +150,12 @@ def add_documents(
         if isinstance(bounds, Tensor) and bounds.dim() == 1 and not bounds.is_meta:
             lengths = bounds.diff().float()
             spans = lengths if window is None else lengths.clamp(max=window)
-            forward.spans = {
-                **forward.spans,
-                window: stage((lengths * spans).sum() / lengths.sum()),
-            }
+            mean = (lengths * spans).sum() / lengths.sum()
         elif isinstance(positions, Tensor) and positions.dim() <= 2 and not positions.is_meta:
             spans = 2.0 * private.local_part(positions) + 1
             if window is not None:
                 spans = spans.masked_fill(spans > 2 * window, window)
-            forward.spans = {**forward.spans, window: stage(spans.mean())}
+            mean = spans.mean()
+        else:
+            return
+        forward.spans = {**forward.spans, window: stage(mean)}

@@ -243,8 +243,8 @@ def test_a_model_can_be_made_a_graphed_callable(monkeypatch):
         raise PastTheChecks
 
     run = otel_train.instrument(model := Gpt())
-    with monkeypatch.context() as later, pytest.raises(PastTheChecks):
-        later.setattr(torch.cuda, "CUDAGraph", first_use_of_the_device)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", first_use_of_the_device)
+    with pytest.raises(PastTheChecks):
         torch.cuda.make_graphed_callables(model, (ids(),))
     train(model)
     assert clean(run).flops == gpt_flops()

@@ -91,7 +91,7 @@ def cost() -> None:
         for _ in range(20):
             without = _thread_seconds(step)
             sampler = Sampler(lambda: run._session.probe.recorder.training_thread, run._faults)
-            sampler.thread.start()
+            sampler.start()
             ratios.append(_thread_seconds(step) / without)
             sampler.stop()
         spread = f"{min(ratios):.3f} to {max(ratios):.3f}"

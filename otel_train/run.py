@@ -8,20 +8,22 @@ import multiprocessing
 import multiprocessing.util
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 
-from otel_train.core import launch, messages
+from otel_train.core import messages
 from otel_train.core.failures import Failure, failure_of
 from otel_train.core.faults import Faults
 from otel_train.core.outcomes import state_after
 from otel_train.core.records import PAUSE_PHASES, Facts, Snapshot
 from otel_train.core.settings import Settings, read_settings
+from otel_train.core.threads import Errands
 from otel_train.runtime import ending, handlers, ray_train
+from otel_train.runtime.identity import RunIdentity
 from otel_train.runtime.monitor import Monitor
-from otel_train.runtime.saved_state import History, state_problem
+from otel_train.runtime.saved_state import History, SavedRun, saved_run, state_problem
 from otel_train.runtime.sigterm import sigterm_marker
 from otel_train.runtime.tracking import tracked
 
@@ -38,24 +40,26 @@ _SLIP = (
     "Write `otel_train.instrument(model)` and not `model = otel_train.instrument(model)`."
 )
 
+# How long os._exit waits for the last values to be written.
+_OS_EXIT_SECONDS = 3.0
+
 _open_runs: list[Run] = []
 # Closed in an `except` block since the last `instrument`. The process's end may revise their state.
 _closed_in_handler: list[Run] = []
-_default_ids_used = 0
 
 
 class Run:
     """An instrumented training run. Made by `instrument`; no method raises into training."""
 
-    def __init__(
-        self, run_id: Callable[[], str], session: Session, settings: Settings, faults: Faults
-    ) -> None:
-        self._run_id = run_id
+    def __init__(self, session: Session, settings: Settings, faults: Faults) -> None:
+        self._identity = RunIdentity(settings, session.facts)
         self._session = session
         self._faults = faults
         self._settings = settings
-        self._monitor = Monitor(run_id, session, settings, faults, _close_first)
-        self._exit_watch = ending.ExitWatch(lambda: session.probe.updates, self._foresee)
+        self._monitor = Monitor(self._identity, session, settings, faults, _close_first)
+        self._exit_watch = ending.ExitWatch(
+            lambda: session.probe.updates, self._foresee, _end_at_once
+        )
         self._watches_exit = False
         self._history = History()
         # Started by `otel-train run` on a model that may prove not to be the one that trains.
@@ -69,6 +73,7 @@ class Run:
         self._begin_wait = guard(session.probe.begin_data)
         self._end_wait = guard(session.probe.end_data)
         self._catch_up = guard(session.catch_up)
+        self._flush_compiled = guard(session.probe.recorder.arrive)
 
     def log(self, values: Mapping[str, float | Tensor], step: int | None = None) -> None:
         """Publish custom scalars. Tensors are read late, without a sync."""
@@ -119,16 +124,22 @@ class Run:
 
     def state_dict(self) -> dict[str, Any]:
         """The global step, the restart count and this rank's totals, as plain Python values."""
-        return self._history.save(self.snapshot(), self._session.interpreter.steps.global_step)
+        snapshot, identity = self.snapshot(), self._identity
+        identity.update()
+        step = self._session.interpreter.steps.global_step
+        return self._history.save(snapshot, step, SavedRun(identity.run_id, identity.command))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved state. Counters still start at 0, and the run id stays."""
+        """Go on from a saved state. Counters still start at 0."""
         if (problem := state_problem(state)) is not None:
             self._faults.report(
                 "values", "state", f"run.load_state_dict ignores a state {problem}."
             )
-        else:
-            self._session.resume(*self._history.load(state, self.snapshot()))
+            return
+        global_step, restarts = self._history.load(state, self.snapshot())
+        self._session.resume(global_step, restarts)
+        if global_step and (saved := saved_run(state)) is not None:
+            self._identity.resume(*saved)
 
     def close(self) -> None:
         """Publish the last values, and undo every hook and patch. Also runs at exit."""
@@ -154,7 +165,15 @@ class Run:
     def _close(self, error: BaseException | None, *, linger: bool = True) -> None:
         self._end(state_after(error), failure_of(error), linger=linger)
 
-    def _end(self, state: str | None, failure: Failure | None, *, linger: bool) -> None:
+    def _end(
+        self,
+        state: str | None,
+        failure: Failure | None,
+        *,
+        linger: bool,
+        awaits_status: bool = False,
+    ) -> None:
+        """With `awaits_status`, the process's exit status may yet show that it has not finished."""
         if self not in _open_runs:
             return
         _open_runs.remove(self)
@@ -163,7 +182,8 @@ class Run:
         self._exit_watch.remove()
         try:
             if not self._settings.disabled:
-                self._monitor.stop(state, failure, linger=linger)
+                self._monitor.stop(state, failure, awaits_status=awaits_status)
+                self._monitor.linger(self._settings.linger if linger else 0.0)
         finally:
             self._faults.active = False
 
@@ -173,8 +193,7 @@ class Run:
 
     def _withdraw(self) -> None:
         """End the run as if it had never begun."""
-        global _default_ids_used
-        _default_ids_used -= self._settings.run_id is None
+        self._identity.withdraw()
         self._end(None, None, linger=False)
 
     def __enter__(self) -> Run:
@@ -200,7 +219,7 @@ class Run:
         return type(None), ()
 
     def __repr__(self) -> str:
-        return f"<otel_train.Run {self._run_id()}>"
+        return f"<otel_train.Run {self._identity.run_id}>"
 
     if not TYPE_CHECKING:  # or type checkers would allow any attribute
 
@@ -290,7 +309,7 @@ def instrument(
                 messages.warn("this model is instrumented already; the new arguments are ignored.")
             return run
     for run in _open_runs[::-1]:
-        if settings.run_id in (None, run._run_id()):
+        if settings.run_id in (None, run._identity.run_id):
             run._close(None, linger=False)
             break
 
@@ -299,7 +318,7 @@ def instrument(
 
     faults = Faults()
     session = Session(modules, layout, settings, faults)
-    run = Run(_next_run_id(settings.run_id, session), session, settings, faults)
+    run = Run(session, settings, faults)
     _open_runs.append(run)
     if settings.disabled:
         faults.active = False
@@ -316,19 +335,8 @@ def instrument(
     if settings.meter_provider is not None:
         from otel_train.export import user_provider
 
-        user_provider.attach(settings.meter_provider, run._run_id(), run._monitor.snapshot)
+        user_provider.attach(settings.meter_provider, run._identity.run_id, run._monitor.snapshot)
     return run
-
-
-def _next_run_id(given: str | None, session: Session) -> Callable[[], str]:
-    """A process's later runs are no restarts of its first, so they get ids of their own."""
-    global _default_ids_used
-    if given is not None:
-        return lambda: given
-    _default_ids_used += 1
-    suffix = f"-{_default_ids_used}" if _default_ids_used > 1 else ""
-    by_size, facts = launch.default_run_id_by_size(), session.facts
-    return lambda: by_size(facts.current.placement.world_size) + suffix
 
 
 def _end_all(state: str, failure: Failure | None) -> None:
@@ -336,14 +344,30 @@ def _end_all(state: str, failure: Failure | None) -> None:
         run._end(state, failure, linger=False)
 
 
+def _end_at_once(error: SystemExit) -> None:
+    """Before os._exit. Another thread does the work, since the caller may hold a lock of ours."""
+    runs, state, failure = _open_runs[::-1], state_after(error), failure_of(error)
+    for run in runs:
+        run._monitor.write_exit_status(error)
+        run._flush_compiled()
+    if runs:
+        Errands[None]("otel-train-exit").run(lambda: _end_all(state, failure), _OS_EXIT_SECONDS)
+    # Any other status may be a watchdog's, which must not wait for a scrape.
+    for run in runs if state == "finished" else ():
+        run._monitor.linger(run._settings.linger)
+
+
 def _close_all() -> None:
+    # With Python code below it, it is multiprocessing's call, and no exit status will be seen.
+    is_python_ending = sys._getframe().f_back is None
     for run in [*_closed_in_handler, *_open_runs][::-1]:
         state, failure = run._exit_watch.verdict()
         # multiprocessing's workers get here from a `finally` block.
         if state == "finished" and (error := sys.exc_info()[1]) is not None:
             state, failure = state_after(error), failure_of(error)
         if run in _open_runs:
-            run._end(state, failure, linger=True)
+            is_in_doubt = is_python_ending and run._exit_watch.may_have_missed_exit
+            run._end(state, failure, linger=True, awaits_status=is_in_doubt and state == "finished")
         elif state != "finished":
             run._monitor.revise(state, failure)
         elif hasattr(sys, "last_value"):

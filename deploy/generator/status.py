@@ -139,6 +139,7 @@ def status() -> Rules:
     woke = rollup("last_idle_time", "max")
     since = f"{LAST_STEP} > {woke} or {woke} or {LAST_STEP} or {START}"
     yield IDLE, f"clamp_min(time() - ({since}), 0) and on ({RUN}) {live}"
+    step, target = rollup("global_step", "max"), rollup("target_steps", "max")
 
     stall = "${stallSeconds}"
     finished = f'{OPEN_END}{{state="finished"}}'
@@ -148,7 +149,9 @@ def status() -> Rules:
         f" unless on ({RUN}) {finished}",
         Status.STALLED: f"({IDLE} > ${{pausedStallSeconds}} or ({IDLE} > {stall}"
         f" unless on ({RUN}) max_over_time({PAUSED}[{stall}s])))\n"
-        f"    unless {IDLE} < ${{stallSteps}} * {rollup('max_step_seconds', 'max')}",
+        f"    unless {IDLE} < ${{stallSteps}} * {rollup('max_step_seconds', 'max')}\n"
+        # A run that has gone past its target is still training, so it may still stall.
+        f"    unless {step} == {target}",
         Status.STARTING: f'{PAUSED}{{phase="startup"}}',
         Status.PAUSED: PAUSED,
         Status.STEPPING: live,
@@ -163,7 +166,6 @@ def status() -> Rules:
             for status, condition in conditions.items()
         ),
     )
-    step, target = rollup("global_step", "max"), rollup("target_steps", "max")
     yield (
         rollups.ETA,
         f"clamp_min({target} - {step}, 0) * {rollup('step_seconds', 'avg')}\n"

@@ -23,11 +23,10 @@ MAX_CUSTOM_NAMES = 200
 
 
 class Aggregator:
-    def __init__(self, run_id: str, settings: Settings, faults: Faults, started_at: float) -> None:
+    def __init__(self, settings: Settings, faults: Faults, started_at: float) -> None:
         self.steps = StepTotals()
         self.memory = MemoryTotals()
         self._layers = LayerGauges(settings.layer_stats_every, faults)
-        self._run_id = run_id
         self._settings = settings
         self._faults = faults
         self._started_at = started_at
@@ -78,7 +77,13 @@ class Aggregator:
             self._faults.report("values", "custom names", message)
 
     def snapshot(
-        self, facts: Facts, progress: Progress, state: str, now: float, polled: Mapping[str, Any]
+        self,
+        run_id: str,
+        facts: Facts,
+        progress: Progress,
+        state: str,
+        now: float,
+        polled: Mapping[str, Any],
     ) -> Snapshot:
         running, last = state == "running", self.steps.last
         steps = self.steps.values(now, progress.open_step_seconds if running else 0.0)
@@ -95,7 +100,7 @@ class Aggregator:
             if "steps" in withheld and last is None:
                 steps, global_step = {}, None
         return Snapshot(
-            labels=self._labels(facts),
+            labels=self._labels(run_id, facts),
             info=self._info(facts),
             layout_settled=facts.layout_settled,
             state=state,
@@ -133,8 +138,8 @@ class Aggregator:
         self._wall_times[event] = at, known
         return known
 
-    def _labels(self, facts: Facts) -> dict[str, str]:
-        labels = {**self._settings.labels, "run_id": self._run_id, "host": facts.placement.host}
+    def _labels(self, run_id: str, facts: Facts) -> dict[str, str]:
+        labels = {**self._settings.labels, "run_id": run_id, "host": facts.placement.host}
         if facts.placement.rank is not None:
             labels["rank"] = str(facts.placement.rank)
         for name, axis in facts.layout.axes.items() if facts.layout else ():

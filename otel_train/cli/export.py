@@ -55,7 +55,8 @@ def _by_step(sources: list[Source], target: str, path: Path) -> None:
 
     with logs.reading("Reading", sources) as reader:
         histories = [History(source, reader) for source in sources]
-    with logs.progress("Exporting", sum(len(h.steps.steps) for h in histories)) as advance:
+    steps = sum(len(curves.steps.steps) for history in histories for curves in history.passes)
+    with logs.progress("Exporting", steps) as advance:
         if target == "csv":
             with logs.writing(path, sources) as file:
                 exports.to_csv(histories, file, advance)

@@ -15,7 +15,8 @@ from otel_train.core.faults import Faults
 from otel_train.core.settings import ExportSettings, check_port, read_settings
 from otel_train.export import directory as files
 from otel_train.export import endpoint
-from otel_train.export.node import loopback_advice, otlp_is_installed, wait_for_delivery
+from otel_train.export.delivery import Delivery
+from otel_train.export.node import loopback_advice, otlp_is_installed
 from otel_train.export.outbox import OUTBOX
 from otel_train.export.rank_files import live_ranks
 from otel_train.export.seat import Seat, url
@@ -101,6 +102,6 @@ def _see_the_ranks_out(directory: Path, linger: float, scrape: bool, push: bool)
         if any(directory.glob("rank-*.json")):
             is_due = {files.PUSHED: push, files.FORWARDED: (directory / OUTBOX).exists()}
             pushes = [name for name in is_due if is_due[name]]
-            wait_for_delivery(directory, deadline - time.monotonic(), scrape=scrape, pushes=pushes)
+            Delivery(directory, deadline - time.monotonic(), scrape, pushes).wait()
     except KeyboardInterrupt:
         return

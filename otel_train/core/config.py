@@ -7,6 +7,8 @@ import dataclasses
 import datetime
 import decimal
 import enum
+import hashlib
+import json
 import math
 import re
 import types
@@ -17,11 +19,13 @@ from itertools import pairwise
 from pathlib import PurePath
 from typing import Any
 
+from otel_train.core.interruptions import pass_on_interruption
 from otel_train.core.masking import MASK, is_secret, masked
 
 _MAX_DEPTH = 12
 _MAX_ITEMS = 1000
 _NAME = re.compile(r"[\w.-]+")
+_VOLATILE = re.compile(r"(-+|\+*)([\w.-]*[._-])?(local[-_]rank|resume[\w.-]*|ckpt[-_]path)")
 _AS_TEXT = (PurePath, datetime.date, datetime.timedelta, decimal.Decimal, uuid.UUID, range)
 
 
@@ -40,6 +44,23 @@ def read_config(name: str, value: Any) -> dict[str, Any]:
         )
     result: dict[str, Any] = _plain(value, ())
     return result
+
+
+def is_volatile(name: str) -> bool:
+    """Whether an option or a setting of this name differs between ranks, or after a resume."""
+    return _VOLATILE.fullmatch(name) is not None
+
+
+def config_digest(config: Any) -> str:
+    """Equal for two stored configs that differ in no more than their volatile settings."""
+
+    def stable(value: Any) -> Any:
+        if not isinstance(value, Mapping):
+            return value
+        return {name: stable(item) for name, item in value.items() if not is_volatile(name)}
+
+    text = json.dumps(stable(config or {}), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
@@ -88,6 +109,7 @@ def _entries(fields: Mapping[Any, Any], parents: tuple[int, ...]) -> dict[str, A
         try:
             value = _under(str(key), _plain(fields[key], parents))
         except Exception:  # such as an OmegaConf value that is missing
+            pass_on_interruption()
             value = "<unreadable>"
         name = masked(str(key))
         uses[name] += 1  # two URLs may differ in their passwords alone

@@ -21,6 +21,7 @@ WAIT_BEGIN = "wait begin"
 WAIT_END = "wait end"
 CELL_BEGIN = "cell begin"  # of a notebook
 CELL_END = "cell end"
+CELL_RAISED = "cell raised"  # the state that its exception implies, and its Failure or None
 OOM = "oom"  # the Frame that it came from or None, and its evidence
 CHECKPOINT_SAVED = "checkpoint saved"  # whether it was written on a training thread
 
@@ -54,6 +55,8 @@ RECORD = "record"  # Scalars by the name of the figure that each replaces
 LOG = "log"  # Scalars by name, and the step that they belong to or None
 TRAINER_METRICS = "trainer metrics"  # Scalars by name
 RESUME = "resume"  # the global step
+TRAINER_BEGIN = "trainer begin"  # a TrainerProgress
+TRAINER_END = "trainer end"  # it has returned
 # A Scalar: the steps that an optimizer's state had behind it, or None if it has not counted them.
 EARLIER_STEPS = "earlier steps"
 
@@ -164,3 +167,12 @@ class Update(NamedTuple):
     compiled: bool = False
     # Why its rates are None, as a clause that names the optimizer.
     why_no_rate: str | None = None
+
+
+class TrainerProgress(NamedTuple):
+    """Where a trainer says that it is, by its own count of steps."""
+
+    steps_done: int
+    total_steps: int | None
+    # False where the script has given the global step itself.
+    sets_step: bool

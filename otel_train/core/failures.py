@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from otel_train.core import stacks
 from otel_train.core.incidents import Incident
+from otel_train.core.interruptions import pass_on_interruption
 from otel_train.core.masking import masked
 from otel_train.core.outcomes import causes, is_host_oom, is_oom, state_after
 from otel_train.core.stacks import Frame
@@ -98,4 +99,5 @@ def _text(error: BaseException) -> str:
     try:
         return str(error)
     except Exception:  # the script's own __str__
+        pass_on_interruption()
         return ""

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from otel_train.core import messages
+from otel_train.core.interruptions import pass_on_interruption
 
 SOURCES = ("capture", "flops", "device", "values", "export")
 FAILURES_BEFORE_OFF = 5
@@ -40,6 +41,7 @@ class Faults:
             try:
                 result = function(*args)
             except Exception as error:
+                pass_on_interruption()
                 failures += 1
                 self.failed(source, name, error)
                 if failures > FAILURES_BEFORE_OFF - 1 and on_off is not None:
@@ -57,6 +59,7 @@ class Faults:
         try:
             yield
         except Exception as error:
+            pass_on_interruption()
             self.failed(source, action, error)
 
     def report(self, source: str, topic: str, message: str) -> None:

@@ -44,7 +44,7 @@ class Incident:
     count: int = 1
     steps: tuple[int, ...] = ()
     last_at: float | None = None
-    # When a stall, or a stretch of losses that were not finite, was over.
+    # When a stall, a stretch of losses that were not finite, or a cell's failure was over.
     ended_at: float | None = None
 
     @property
@@ -56,7 +56,9 @@ class Incident:
 
     @property
     def is_fatal(self) -> bool:
-        return self.kind == "crash" or self.evidence.get("fatal") is True
+        """Not once it has ended: a notebook may train on after a cell has failed."""
+        is_failure = self.kind == "crash" or self.evidence.get("fatal") is True
+        return is_failure and self.ended_at is None
 
     @property
     def is_open_stall(self) -> bool:
@@ -139,8 +141,12 @@ def stall_seconds(longest_step: float | None, phase: str | None) -> float:
     return seconds * PATIENCE if phase in PATIENT_PHASES else seconds
 
 
+def has_reached_target(snapshot: Snapshot) -> bool:
+    step, target = snapshot.global_step, snapshot.target_steps
+    return step is not None and target is not None and step >= target
+
+
 def can_stall(snapshot: Snapshot) -> bool:
     """Whether we expect another step of this rank, and would see it."""
-    step, target = snapshot.global_step, snapshot.target_steps
     is_training = snapshot.state == "running" and snapshot.phase != IDLE_PHASE
-    return is_training and step is not None and (target is None or step < target)
+    return is_training and snapshot.global_step is not None and not has_reached_target(snapshot)

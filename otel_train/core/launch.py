@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from otel_train.core.config import is_volatile
 from otel_train.core.records import Placement
 from otel_train.core.settings import label_text
 
@@ -26,7 +27,6 @@ _RANK_VARIABLES = (
     ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
 )
-_VOLATILE_OPTION = re.compile(r"(-+|\+*)([\w.-]*[._-])?(local[-_]rank|resume[\w.-]*|ckpt[-_]path)")
 # The workers of multiprocessing.Pool, concurrent.futures and joblib's loky run these.
 _POOL_MODULE = re.compile(r"\.(pool|futures\.process|process_executor)$")
 _IMPORTED_BY = os.getpid()
@@ -88,6 +88,14 @@ def scheduler_job() -> str | None:
     return os.environ.get("SLURM_JOB_ID") or os.environ.get("SLURM_JOBID") or None
 
 
+def is_on_one_node(world_size: int | None) -> bool:
+    """False unless the launcher shows it."""
+    local_sizes = map(_count, ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"))
+    if world_size is not None and world_size in local_sizes:
+        return True
+    return _count("SLURM_JOB_NUM_NODES") == 1 or _launch().startswith("process ")
+
+
 def in_kubernetes() -> bool:
     return "KUBERNETES_SERVICE_HOST" in os.environ
 
@@ -97,14 +105,31 @@ def default_run_id(argv: Sequence[str] | None = None, trial: str | None = None) 
 
     `trial` sets a worker that trains by itself apart from the launch's other workers.
     """
+    name, *arguments = _command(argv)
+    words = [_launch(), *arguments, *filter(None, [trial])]
+    if name == "default_worker" and (ray_run := _ray_train_run()):
+        name, *words = ray_run  # each of Ray's workers has arguments of its own
+    return f"{label_text(name) if name and name[0] != '-' else 'python'}-{_digest(words)[:8]}"
+
+
+def command_digest(*more: str) -> str:
+    """The same in every rank, launch and resume of one experiment, as far as its command shows."""
+    words = _command(None)
+    if words[0] == "default_worker" and (ray_run := _ray_train_run()):
+        words = list(ray_run)
+    return _digest([*words, os.environ.get("SLURM_ARRAY_TASK_ID", ""), *more])[:16]
+
+
+def _command(argv: Sequence[str] | None) -> list[str]:
+    """The script's name, and the arguments that all its ranks and resumes share."""
     script, *arguments = (sys.argv if argv is None else argv) or [""]
     path = Path(script)
     name = path.parent.name if path.stem == "__main__" else path.stem
-    words = [_launch(), *_stable_arguments(arguments), *filter(None, [trial])]
-    if name == "default_worker" and (ray_run := _ray_train_run()):
-        name, *words = ray_run  # each of Ray's workers has arguments of its own
-    digest = hashlib.sha256("\0".join(words).encode("utf-8", "backslashreplace")).hexdigest()
-    return f"{label_text(name) if name and name[0] != '-' else 'python'}-{digest[:8]}"
+    return [name, *_stable_arguments(arguments)]
+
+
+def _digest(words: Sequence[str]) -> str:
+    return hashlib.sha256("\0".join(words).encode("utf-8", "backslashreplace")).hexdigest()
 
 
 def _ray_train_run() -> tuple[str, str] | None:
@@ -135,14 +160,19 @@ def _worker_module() -> str:
     return str(getattr(target, "__module__", ""))
 
 
+def is_worker() -> bool:
+    """Whether the script has started this process, perhaps as one trial of several."""
+    return _trial() is not None
+
+
 def _trial() -> str | None:
     """What tells this worker from its siblings, or None in a process that is no worker."""
-    is_worker = multiprocessing.parent_process() is not None
-    is_bare_fork = not is_worker and os.getpid() != _IMPORTED_BY
+    has_parent = multiprocessing.parent_process() is not None
+    is_bare_fork = not has_parent and os.getpid() != _IMPORTED_BY
     # A pool deals its tasks out by chance, so no worker of a restarted job goes on from this one.
     if is_bare_fork or _POOL_MODULE.search(_worker_module()):
         return _process(os.getpid())
-    if not is_worker or _launcher_ranks()[0] is not None:
+    if not has_parent or _launcher_ranks()[0] is not None:
         return None
     # Which child of which task it is, since a restart of the job starts them in the same order.
     birth_order = getattr(multiprocessing.current_process(), "_identity", os.getpid())
@@ -155,7 +185,7 @@ def _stable_arguments(arguments: Sequence[str]) -> Iterator[str]:
     for argument in arguments:
         name, equals, _ = argument.partition("=")
         is_option = argument.startswith("-")
-        if (is_option or equals) and _VOLATILE_OPTION.fullmatch(name):
+        if (is_option or equals) and is_volatile(name):
             value_follows = not equals
             continue
         if not value_follows or is_option:

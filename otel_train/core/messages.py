@@ -6,12 +6,14 @@ import contextlib
 import logging
 import sys
 
+from otel_train.core.interruptions import tolerating
+
 _logger = logging.getLogger("otel_train")
 
 
 def warn(message: str) -> None:
     # A handler or a bar of the script's may raise, and we may be inside its training step.
-    with contextlib.suppress(Exception), clear_of_bars():
+    with tolerating(Exception), clear_of_bars():
         _logger.warning("otel-train: %s", message)
 
 
@@ -35,7 +37,7 @@ def _log_to_stderr(line: str, level: int) -> None:
     if handlers:
         _logger.log(level, "%s", line)
     if not any(h.level <= level and getattr(h, "stream", None) is sys.stderr for h in handlers):
-        with contextlib.suppress(OSError, ValueError, AttributeError):  # stderr may be closed
+        with tolerating(OSError, ValueError, AttributeError):  # stderr may be closed
             sys.stderr.write(line + "\n")
             sys.stderr.flush()
 

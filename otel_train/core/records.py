@@ -12,7 +12,8 @@ from otel_train.core.memory import OomRecord, PartsRecord
 
 STEP_PHASES = ("data", "forward", "backward", "optimizer", "other")
 PAUSE_PHASES = ("eval", "generate", "checkpoint")
-# A notebook's kernel is between cells, or in one that does not use the model.
+# A notebook's kernel is between cells or in one that does not use the model, or the script is
+# between two trainers.
 IDLE_PHASE = "idle"
 OUTSIDE_STEPS = (*PAUSE_PHASES, IDLE_PHASE)
 PHASES = ("startup", *STEP_PHASES, *OUTSIDE_STEPS)

@@ -19,7 +19,7 @@ _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + "/"
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)")
 # An installed trainer holds the loop, so its lines say more than the script's one call to it.
 _TRAINER = re.compile(r"(trainer|/train|/training)\.py$|/loops/")
-_TRACEBACK_LINE = re.compile(r'(?m)^ *File "(.*)", line (\d+),? in (.*)$')
+_TRACEBACK_LINE = re.compile(r'(?m)^ *File "(.*)", line (\d+), in (.*)$')
 
 
 class Frame(NamedTuple):
@@ -63,7 +63,7 @@ Location = tuple[CodeType, int | None]
 @functools.lru_cache(4096)
 def origin(path: str) -> tuple[str, str]:
     """A file's short name, and its owner."""
-    if path.startswith(_OUR_FOLDER) or path == "<otel-train>":
+    if path.startswith(_OUR_FOLDER):
         name = "otel_train/" + path.removeprefix(_OUR_FOLDER)
         return name, SCRIPT if name.startswith("otel_train/demo/") else OURS
     if installed := _INSTALLED.fullmatch(path):
@@ -82,7 +82,7 @@ def frame_at(path: str, line: int | None, function: str) -> Frame:
     return Frame(file, line or 0, function, owner, path)
 
 
-def _trimmed(frames: list[Frame]) -> list[Frame]:
+def trimmed(frames: list[Frame]) -> list[Frame]:
     """Without our wrappers. Of a deep stack, the script's frames and the innermost are kept."""
     frames = [frame for frame in frames if frame.owner != OURS]
     if len(frames) > MAX_FRAMES:
@@ -93,7 +93,7 @@ def _trimmed(frames: list[Frame]) -> list[Frame]:
 
 def stack_at(locations: Sequence[Location]) -> list[Frame]:
     """They are given innermost first."""
-    return _trimmed([frame_at(c.co_filename, line, c.co_name) for c, line in reversed(locations)])
+    return trimmed([frame_at(c.co_filename, line, c.co_name) for c, line in reversed(locations)])
 
 
 def stack_of(frame: FrameType | None) -> list[Frame]:
@@ -112,13 +112,13 @@ def stack_of_traceback(trace: TracebackType | None) -> list[Frame]:
         code = trace.tb_frame.f_code
         frames.append(frame_at(code.co_filename, trace.tb_lineno, code.co_name))
         trace = trace.tb_next
-    return _trimmed(frames)
+    return trimmed(frames)
 
 
-def stack_in_text(text: str, *, innermost_first: bool = False) -> list[Frame]:
-    """From a printed traceback, or from faulthandler's dump of one thread."""
-    frames = [frame_at(path, int(line), name) for path, line, name in _TRACEBACK_LINE.findall(text)]
-    return _trimmed(frames[::-1] if innermost_first else frames)
+def stack_in_text(text: str) -> list[Frame]:
+    """From a printed traceback."""
+    found = _TRACEBACK_LINE.findall(text)
+    return trimmed([frame_at(path, int(line), name) for path, line, name in found])
 
 
 def place_in(stack: Stack) -> Frame | None:

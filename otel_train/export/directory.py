@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from otel_train.core import launch
+from otel_train.core.interruptions import pass_on_interruption, tolerating
 from otel_train.core.settings import ExportSettings
 from otel_train.version import __version__
 
@@ -41,7 +42,7 @@ close_in_child: set[Callable[[], None]] = set()
 
 def _after_fork() -> None:
     while close_in_child:
-        with contextlib.suppress(OSError):
+        with tolerating(OSError):
             close_in_child.pop()()
 
 
@@ -61,16 +62,25 @@ def otlp_digest() -> str:
     return _digest(_variables(_OTLP_VARIABLES))
 
 
+def _users_directory() -> Path:
+    # Not TMPDIR: schedulers may point it at a network file system, or give each task its own.
+    base = Path(os.environ.get("OTEL_TRAIN_RUNTIME_DIR") or "/tmp").absolute()
+    return base / f"otel-train-{os.geteuid()}"
+
+
+def starts_directory() -> Path:
+    """Where the starts of runs that have no log are recorded."""
+    return _users_directory() / "starts"
+
+
 def sidecar_directory(settings: ExportSettings) -> Path:
     """Where `otel-train serve` waits for ranks, whatever their address, resource and version.
 
     Every release must arrive at this name, since a sidecar's image is updated apart from the job's.
     """
-    # Not TMPDIR: schedulers may point it at a network file system, or give each task its own.
-    base = Path(os.environ.get("OTEL_TRAIN_RUNTIME_DIR") or "/tmp").absolute()
     collector = otlp_digest() if "otlp" in settings.exporters else None
     name = _digest(socket.gethostname(), launch.scheduler_job(), settings.exporters, collector)
-    return base / f"otel-train-{os.geteuid()}" / name
+    return _users_directory() / name
 
 
 def group_directory(settings: ExportSettings) -> Path:
@@ -128,6 +138,7 @@ def is_same_file(descriptor: int, path: Path) -> bool:
     try:
         return os.path.samestat(os.fstat(descriptor), path.lstat())
     except OSError:
+        pass_on_interruption()
         return False
 
 
@@ -138,7 +149,7 @@ def write_json(path: Path, value: Any) -> None:
     try:
         with open(open_private(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), "wb") as file:
             # ext4 flushes a file that replaces another, unless its blocks are there already.
-            with contextlib.suppress(AttributeError, OSError):
+            with tolerating(AttributeError, OSError):
                 os.posix_fallocate(file.fileno(), 0, len(data))
             file.write(data)
         draft.replace(path)
@@ -156,4 +167,5 @@ def read_json(path: Path) -> Any:
                 return None
             return json.loads(file.read(MAX_FILE_BYTES))
     except (OSError, ValueError, RecursionError):
+        pass_on_interruption()
         return None

@@ -16,9 +16,9 @@ from otel_train.export.directory import MAX_FILE_BYTES, read_json, write_json
 INCIDENTS = ".incidents"
 # Those that the endpoint has observed, of a rank that could not speak for itself.
 OBSERVED = ".observed"
-# The rank touches this as its heartbeat, and faulthandler dumps the rank's stacks into it.
-STACKS = ".stacks"
-SUFFIXES = (INCIDENTS, OBSERVED, STACKS)
+# The rank touches this while its threads can run. A sidecar of any release knows it by this name.
+HEARTBEAT = ".stacks"
+SUFFIXES = (INCIDENTS, OBSERVED, HEARTBEAT)
 
 
 class Contact(NamedTuple):
@@ -27,8 +27,8 @@ class Contact(NamedTuple):
     pid: int | None = None
     # A pid means nothing in another of these, as in a sidecar's.
     pid_namespace: str | None = None
-    training_thread: int | None = None  # Python's id for it
-    # The system's id of our own thread that may be sent a signal, to have the stacks dumped.
+    training_thread: int | None = None  # Python's id for it, if its stack may be read
+    # The system's id of our sampler's thread, which shows whether the GIL is being waited for.
     signal_thread: int | None = None
     log_path: str | None = None
 

@@ -2,42 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
-import json
 import os
-import re
 import subprocess
-import sys
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from otel_train.core import launch, messages
 from otel_train.core.faults import Faults
+from otel_train.core.interruptions import pass_on_interruption, tolerating
 from otel_train.core.records import Snapshot
 from otel_train.core.settings import ExportSettings, Signals, otlp_package
+from otel_train.core.threads import start_thread
+from otel_train.export import at_exit, endpoint, helper_process, seat
 from otel_train.export import directory as files
-from otel_train.export import endpoint, seat
+from otel_train.export.delivery import Delivery, has_delivered_since
 from otel_train.export.outbox import Outbox
 from otel_train.export.rank_files import RankFile
-
-_FLUSH_SECONDS = 1.0
-# No scraper that is still there leaves a longer gap than this.
-_SCRAPER_GONE_SECONDS = 300.0
-
-# The helper forks at once, so that it is no child for the script to wait for or reap.
-_BOOTSTRAP = """\
-import json, os, sys
-if os.fork(): os._exit(0)
-package, *others = json.loads(sys.argv[1])
-sys.path[:] = [package, *sys.path[1:], *others]
-from otel_train.export.endpoint import main
-main(sys.argv[2:])
-"""
 
 
 def otlp_is_installed(faults: Faults, signal: str = "metrics") -> bool:
@@ -60,7 +45,7 @@ def loopback_advice(settings: ExportSettings) -> str:
 
 def directory_for(settings: ExportSettings, signals: Collection[str] = ()) -> Path:
     """A sidecar's, if there is one that would send these signals to the rank's own collector."""
-    with contextlib.suppress(OSError):
+    with tolerating(OSError):
         for path in files.servable_directories(settings):
             if files.has_sidecar(path) and seat.is_taken(path):
                 if not signals or files.read_address(path).get("otlp") == files.otlp_digest():
@@ -84,6 +69,8 @@ class NodeExport:
         self._push = "otlp" in settings.exporters and otlp_is_installed(faults)
         self._signals = [name for name in signals.names if otlp_is_installed(faults, name)]
         self._directory = directory_for(settings, self._signals)
+        self._began_at = time.monotonic()
+        self._published: Snapshot | None = None
         self._port: int | None = None
         self._told_of_damage = False
         self._starter: subprocess.Popen[bytes] | None = None
@@ -99,6 +86,7 @@ class NodeExport:
             files.prepare(self._directory)
             self.file = RankFile(self._directory)
         except OSError as error:
+            pass_on_interruption()
             self._directory = Path(tempfile.mkdtemp(prefix="otel-train-")) / self._directory.name
             files.prepare(self._directory)
             self.file = RankFile(self._directory)
@@ -136,6 +124,7 @@ class NodeExport:
                 if self.outbox is not None:
                     self.outbox.open()
             self.file.write(snapshot)
+            self._end_former_run(snapshot)
             if self._scrape or self._push or self._signals:
                 with self._faults.shield("export", f"serving on {self._settings.host}"):
                     self._keep_endpoint_up()
@@ -146,6 +135,16 @@ class NodeExport:
             self._count_failed_push(name)
         if not self._told_of_damage and os.access(self._damage_note, os.F_OK):
             self._tell_of_damage()
+
+    def _end_former_run(self, snapshot: Snapshot) -> None:
+        """A run id may change at the first step. If the old one just vanished, that would page."""
+        former, self._published = self._published, snapshot
+        if former is None or former.labels["run_id"] == snapshot.labels["run_id"]:
+            return
+        if has_delivered_since(self._directory, self._began_at):
+            stand_in = RankFile(self._directory)
+            stand_in.write(replace(former, state="finished", phase=None))
+            stand_in.release()
 
     def _tell_of_damage(self) -> None:
         path = self._directory / str(files.read_json(self._damage_note))
@@ -185,6 +184,7 @@ class NodeExport:
             try:
                 self._start_helper(taken)
             except OSError as error:
+                pass_on_interruption()
                 self._serve_here(taken, messages.describe(error))
         finally:
             if taken is not self._own_seat:
@@ -200,28 +200,10 @@ class NodeExport:
             messages.warn(f"port {wanted} is in use, so the metrics are on port {self._port}.")
 
     def _start_helper(self, taken: seat.Seat) -> None:
-        if not sys.executable or getattr(sys, "frozen", False):
-            raise OSError("there is no Python interpreter to start")
         descriptors = [taken.lock, taken.listener.fileno() if taken.listener else None]
-        paths = [str(Path(__file__).parents[2]), *(os.path.abspath(path) for path in sys.path)]
-        arguments = [
-            json.dumps(paths),
-            self._directory,
-            *descriptors,
-            self._push or None,
-            self._page,
-        ]
-        self._starter = subprocess.Popen(
-            [sys.executable, "-c", _BOOTSTRAP, *("" if a is None else str(a) for a in arguments)],
-            pass_fds=[descriptor for descriptor in descriptors if descriptor is not None],
-            env=_helper_variables(),
-            cwd="/",
-            # torchrun kills the rank's process group, and waits for its pipes to close.
-            start_new_session=True,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-        )
+        arguments = [self._directory, *descriptors, self._push or None, self._page]
+        passed = [descriptor for descriptor in descriptors if descriptor is not None]
+        self._starter = helper_process.start(endpoint.__name__, arguments, passed)
         self._awaiting_helper = True
 
     def _serve_here(self, taken: seat.Seat, cause: str) -> None:
@@ -233,52 +215,19 @@ class NodeExport:
             with self._faults.shield("export", "serving from the rank"):
                 endpoint.serve(taken, self._page, push=self._push)
 
-        threading.Thread(target=serve, name="otel-train-endpoint", daemon=True).start()
+        start_thread("otel-train-endpoint", serve)
 
-    def close(self, linger_seconds: float) -> None:
-        """Let go of the rank's lock, and wait for delivery where the endpoint would not last."""
-        self.file.release()
-        if self._starter is not None:
-            _wait(lambda: self._starter is None or self._starter.poll() is not None, 0.2)
+    @property
+    def can_await_exit_status(self) -> bool:
+        """Not if the rank is the endpoint, which then ends along with Python."""
+        return at_exit.IS_AVAILABLE and self._own_seat is None
+
+    def delivery(self, linger_seconds: float) -> Delivery:
+        """What an ending rank must wait for, where the endpoint would not outlast it."""
         if self._own_seat is None and files.has_sidecar(self._directory):
-            return
+            return Delivery(self._directory, 0.0, False, ())
         dies_with_job = launch.in_kubernetes() or launch.scheduler_job() is not None
         scrape = self._scrape and (dies_with_job or self._own_seat is not None)
         # A push takes a moment, and any container would end the endpoint along with the rank.
         pushes = self._failed_pushes.keys() - self._failing
-        wait_for_delivery(self._directory, linger_seconds, scrape=scrape, pushes=pushes)
-
-
-def _helper_variables() -> dict[str, str]:
-    # PYTHONPATH may hold a sitecustomize, such as opentelemetry-instrument's.
-    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    for name, value in variables.items():
-        if value and re.fullmatch(r"OTEL_EXPORTER_OTLP_\w*(CERTIFICATE|CLIENT_KEY)", name):
-            variables[name] = os.path.abspath(value)  # the helper leaves this directory
-    return variables
-
-
-def wait_for_delivery(
-    directory: Path, seconds: float, *, scrape: bool, pushes: Collection[str]
-) -> None:
-    """Wait until the files as they are now have been pushed, and scraped if anything scrapes.
-
-    `pushes` names the files in which the pushes to wait for leave their outcome.
-    """
-    now = time.monotonic()
-
-    def read_at(name: str) -> float:
-        value = files.read_json(directory / name)
-        value = value.get("read_at") if isinstance(value, dict) else value
-        return value if isinstance(value, float) else -_SCRAPER_GONE_SECONDS
-
-    if seconds > 0:
-        _wait(lambda: all(read_at(name) >= now for name in pushes), _FLUSH_SECONDS)
-    if scrape and now - read_at(files.SCRAPED) < _SCRAPER_GONE_SECONDS:
-        _wait(lambda: read_at(files.SCRAPED) >= now, seconds)
-
-
-def _wait(done: Callable[[], bool], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while not done() and time.monotonic() < deadline:
-        time.sleep(0.02)
+        return Delivery(self._directory, linger_seconds, scrape, pushes)

@@ -16,7 +16,7 @@ from otel_train.core.catalogue import METRICS
 from otel_train.core.incidents import Incident
 from otel_train.core.outcomes import state_after
 from otel_train.core.records import PHASES, Snapshot
-from otel_train.export import incident_files
+from otel_train.export import at_exit, incident_files
 from otel_train.export.directory import (
     DAMAGED,
     ENDED_SECONDS,
@@ -28,6 +28,8 @@ from otel_train.export.directory import (
 )
 
 FORMAT = 1
+# What a rank writes to its lock file as SIGTERM ends it. An exit status there is a single byte.
+SIGTERM_MARK = b"SIGTERM"
 _LABEL_NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
 
 # lockf, because a forked child would keep a dead rank's flock alive. The price is that a process
@@ -41,18 +43,18 @@ class RankFile:
     def __init__(self, directory: Path) -> None:
         self.name = f"rank-{os.getpid()}-{os.urandom(4).hex()}"
         self.path = directory / f"{self.name}.json"
-        self._lock_path = self.path.with_suffix(".lock")
-        # The rank's SIGTERM marker writes to this file: a dead rank with text in it was stopped.
+        self.lock_path = self.path.with_suffix(".lock")
+        # The rank's last words go into this file: its exit status, or SIGTERM's mark.
         self.lock: int | None = None
         self.locks_taken = 0
         self.take_lock()
 
     def holds_lock(self) -> bool:
         """False once its file, or the directory, has been deleted."""
-        return self.lock is not None and is_same_file(self.lock, self._lock_path)
+        return self.lock is not None and is_same_file(self.lock, self.lock_path)
 
     def take_lock(self) -> None:
-        descriptor = open_private(self._lock_path)
+        descriptor = open_private(self.lock_path, os.O_RDWR | os.O_CREAT | os.O_APPEND)
         if self.lock is None:
             self.lock = descriptor
             close_in_child.add(self.release)
@@ -60,23 +62,28 @@ class RankFile:
             os.dup2(descriptor, self.lock, inheritable=False)
             os.close(descriptor)
         fcntl.lockf(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        _own_locks.add(self._lock_path)
+        _own_locks.add(self.lock_path)
         self.locks_taken += 1
 
     def write(self, snapshot: Snapshot) -> None:
         known = {name: value for name, value in vars(snapshot).items() if value is not None}
         write_json(self.path, {"format": FORMAT, "written": time.monotonic(), "snapshot": known})
 
-    def note_exit_status(self) -> None:
-        """At exit, and once the lock is released: opening its file again would drop it."""
-        _write_status_at_exit(open_private(self._lock_path))
+    def write_exit_status(self, status: int) -> None:
+        if self.lock is not None:
+            os.write(self.lock, bytes([status]))
+
+    def write_status_at_exit(self) -> None:
+        """Closing the file then also drops the lock, if the rank still holds it."""
+        if at_exit.IS_AVAILABLE:
+            at_exit.write_status_to(open_private(self.lock_path))
 
     def delete(self) -> None:
         _delete(self.path)
 
     def release(self) -> None:
         close_in_child.discard(self.release)
-        _own_locks.discard(self._lock_path)
+        _own_locks.discard(self.lock_path)
         if self.lock is not None:
             descriptor, self.lock = self.lock, None
             os.close(descriptor)
@@ -89,23 +96,7 @@ def _delete(path: Path) -> None:
         path.with_suffix(suffix).unlink(missing_ok=True)
 
 
-def _write_status_at_exit(descriptor: int) -> None:
-    """Have glibc write the process's exit status to a file, as one byte.
-
-    Python shows it to no library, so `raise SystemExit(1)` looks like a script's normal end.
-    on_exit calls its handler with the status and a pointer, which is just what fputc takes.
-    """
-    import ctypes
-
-    libc = ctypes.CDLL(None)
-    libc.fdopen.restype = ctypes.c_void_p
-    if hasattr(libc, "on_exit") and (stream := libc.fdopen(descriptor, b"a")):
-        libc.on_exit(libc.fputc, ctypes.c_void_p(stream))
-    else:
-        os.close(descriptor)
-
-
-def _is_alive(lock_path: Path) -> bool:
+def is_alive(lock_path: Path) -> bool:
     if lock_path in _own_locks:
         return True
     try:
@@ -122,7 +113,7 @@ def _is_alive(lock_path: Path) -> bool:
 
 
 def live_ranks(directory: Path) -> set[str]:
-    return {path.stem for path in directory.glob("rank-*.lock") if _is_alive(path)}
+    return {path.stem for path in directory.glob("rank-*.lock") if is_alive(path)}
 
 
 class RankProcess(NamedTuple):
@@ -177,7 +168,7 @@ class RankReader:
     def _read(self, path: Path) -> _Reading | None:
         lock_path = path.with_suffix(".lock")
         # The lock first: a rank writes its last snapshot before it lets go.
-        alive = _is_alive(lock_path)
+        alive = is_alive(lock_path)
         if (parsed := _parse(read_json(path))) is None:
             self._note_damage(path)
             return None
@@ -189,11 +180,11 @@ class RankReader:
             with contextlib.suppress(OSError):
                 _delete(path)
             return None
-        elif snapshot.state == "running":
-            state = "stopped" if _last_words(lock_path) else "lost"
-            snapshot = dataclasses.replace(snapshot, state=state, phase=None)
-        elif len(words := _last_words(lock_path)) == 1:
+        elif len((words := _last_words(lock_path)).removesuffix(SIGTERM_MARK)) == 1:
             snapshot = _after_exit(snapshot, status := words[0])
+        elif snapshot.state == "running":
+            state = "stopped" if words else "lost"
+            snapshot = dataclasses.replace(snapshot, state=state, phase=None)
         observed = incident_files.read_observed(path)
         figures = _incident_figures(snapshot, observed)
         snapshot = dataclasses.replace(snapshot, age_seconds=max(now - written, 0.0), **figures)
@@ -209,9 +200,10 @@ class RankReader:
 
 def _after_exit(snapshot: Snapshot, status: int) -> Snapshot:
     """The status settles whether the rank finished. The rank knows best why it did not."""
-    if status and snapshot.state != "finished":
+    if status and snapshot.state not in ("running", "finished"):
         return snapshot
-    return dataclasses.replace(snapshot, state=state_after(SystemExit(status)), incident=None)
+    state = state_after(SystemExit(status))
+    return dataclasses.replace(snapshot, state=state, phase=None, incident=None)
 
 
 def _incident_figures(snapshot: Snapshot, observed: list[Incident]) -> dict[str, Any]:
@@ -237,10 +229,10 @@ def _precedence(snapshot: Snapshot) -> tuple[bool, float]:
 
 
 def _last_words(lock_path: Path) -> bytes:
-    """A dead rank's: a traceback if SIGTERM ended it, or one byte for its exit status."""
+    """A dead rank's: one byte for its exit status, or text if SIGTERM ended it, or both."""
     try:
         with open(open_private(lock_path, os.O_RDONLY), "rb") as file:
-            return file.read(2) or b""
+            return file.read(64) or b""
     except OSError:
         return b""
 

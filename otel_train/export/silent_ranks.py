@@ -3,36 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import re
-import signal
 from pathlib import Path
 from typing import Any
 
 from otel_train.core import formats, stacks
 from otel_train.core.incidents import Incident
 from otel_train.core.records import Snapshot
+from otel_train.export import py_spy
 from otel_train.export.incident_files import Contact, pid_namespace
-
-# A process with no handler for this one ignores it.
-DUMP_SIGNAL = signal.SIGURG
 
 
 class Silence:
-    """One stretch of a rank's silence.
+    """One stretch of a rank's silence. It is looked into once, and the rank is not touched."""
 
-    faulthandler can crash an interpreter that is running. So the stacks are asked for once, and
-    only while our thread in the rank is seen to wait for the GIL. The signal goes to that thread,
-    where it cuts short no system call of the script's.
-    """
-
-    def __init__(self, contact: Contact, dump: Path) -> None:
+    def __init__(self, contact: Contact) -> None:
         self.has_asked = False
         self._contact = contact
-        self._dump = dump
-        self._dump_start = 0
         self._switches = self._thread_status()[1]
         self._why: str | None = None
+        self._stack: list[stacks.Frame] = []
+        self._why_no_stack: str | None = None
 
     def _thread_status(self) -> tuple[str | None, int | None]:
         """Our thread's state, and how often it has gone to sleep."""
@@ -57,14 +48,19 @@ class Silence:
             self._why = "stopped"
         elif has_woken:
             self._why = "gil"
-            with contextlib.suppress(AttributeError, OSError):  # tgkill came with glibc 2.30
-                self._dump_start = self._dump.stat().st_size
-                contact = self._contact
-                ctypes.CDLL(None).tgkill(contact.pid, contact.signal_thread, int(DUMP_SIGNAL))
+            self._read_stack()
+
+    def _read_stack(self) -> None:
+        pid, thread = self._contact.pid, self._contact.training_thread
+        try:
+            if pid is None or thread is None:
+                raise py_spy.NoStack("OTEL_TRAIN_DISABLE turns stacks off")
+            self._stack = py_spy.stack_of(pid, thread)
+        except py_spy.NoStack as reason:
+            self._why_no_stack = str(reason)
 
     def incident(self, snapshot: Snapshot, now: float) -> Incident:
-        stack = self._training_stack() if self._why == "gil" else []
-        place = stacks.place_in(stack)
+        place = stacks.place_in(self._stack)
         cause = "the rank is silent, as when it holds the GIL or is frozen"
         if self._why == "stopped":
             cause = "the process has been suspended by a signal or a debugger"
@@ -74,16 +70,10 @@ class Silence:
             "phase": snapshot.phase,
             "silent": self._why or "unknown",
             "waits_for_ranks": False,
-            "stack": stacks.to_json(stack),
+            "stack": stacks.to_json(self._stack),
         }
+        if self._why_no_stack is not None:
+            evidence["why_no_stack"] = self._why_no_stack
         seconds = snapshot.age_seconds or 0.0
         summary = f"No step has ended for {formats.duration(seconds)}: {cause}."
         return Incident("stall", snapshot.global_step, summary, now - seconds, evidence, place)
-
-    def _training_stack(self) -> list[stacks.Frame]:
-        with contextlib.suppress(OSError), self._dump.open(errors="replace") as file:
-            file.seek(self._dump_start)
-            for ident, text in re.findall(r"(?m)hread 0x(\w+) .*\n((?:  .*\n)*)", file.read()):
-                if int(ident, 16) == self._contact.training_thread:
-                    return stacks.stack_in_text(text, innermost_first=True)
-        return []

@@ -72,19 +72,18 @@ class Watchdog:
                     kills.poll()
 
     def _listen(self, name: str, rank: _Watched, now: float) -> None:
-        dump = f"{self._directory}/{name}{incident_files.STACKS}"
-        heartbeat = os.stat(dump).st_mtime_ns
+        heartbeat = os.stat(f"{self._directory}/{name}{incident_files.HEARTBEAT}").st_mtime_ns
         if not rank.has_looked_for_cgroup:
             self._find_cgroup(name, rank)
-        # The dump moves the file's time too, so only a new snapshot ends a silence after it.
+        # Only a new snapshot ends a silence that has been looked into.
         has_asked = rank.silence is not None and rank.silence.has_asked
         if heartbeat != rank.heartbeat and not has_asked:
             rank.heartbeat, rank.heard_at, rank.silence = heartbeat, now, None
         is_quiet = has_asked or now - rank.heard_at >= _SILENT_SECONDS
         if is_quiet and (process := self._reader.process(name)) is not None:
-            self._follow_silence(process, rank, Path(dump))
+            self._follow_silence(process, rank)
 
-    def _follow_silence(self, process: RankProcess, rank: _Watched, dump: Path) -> None:
+    def _follow_silence(self, process: RankProcess, rank: _Watched) -> None:
         snapshot = process.snapshot
         seconds = snapshot.age_seconds or 0.0
         longest = snapshot.max_step_seconds
@@ -95,7 +94,7 @@ class Watchdog:
                 self._record(process, replace(rank.stall, ended_at=time.time()))
             rank.silence = rank.stall = None
         elif rank.silence is None:
-            rank.silence = Silence(process.contact, dump)
+            rank.silence = Silence(process.contact)
         elif rank.silence.has_asked:
             if rank.stall is None:
                 rank.stall = self._record(process, rank.silence.incident(snapshot, time.time()))

@@ -76,7 +76,7 @@ class IncidentBook:
         return steps
 
     def _repeated_by(self, new: Incident) -> Incident | None:
-        if new.kind == "stall":  # each has a length and stacks of its own
+        if new.kind == "stall" or new.is_fatal:  # each has stacks of its own
             return None
         for old in reversed(self.incidents.values()):
             if (old.kind, old.cause) == (new.kind, new.cause):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from otel_train.core import stacks
 from otel_train.core.faults import Faults
 from otel_train.core.stacks import Frame, Location
+from otel_train.core.threads import start_thread
 from otel_train.incidents import workers
 from otel_train.incidents.threads import locations_of
 
@@ -67,12 +68,15 @@ class Sampler:
     def __init__(self, training_thread: Callable[[], int], faults: Faults) -> None:
         self.cpu_seconds = 0.0
         self.heartbeat: Callable[[], object] = lambda: None
-        self.thread = threading.Thread(target=self._run, name="otel-train-sampler", daemon=True)
+        self.native_id: int | None = None  # of its thread
         self._training_thread = training_thread
         self._samples: deque[Sample] = deque(maxlen=_MAX_SAMPLES)
         self._take = faults.guard("capture", self._take_sample)
         self._running = threading.Lock()  # a bare lock is the cheapest thing to sleep on
         self._running.acquire()
+
+    def start(self) -> None:
+        self.native_id = start_thread("otel-train-sampler", self._run).native_id
 
     def stop(self) -> None:
         if self._running.locked():

@@ -8,6 +8,7 @@ from statistics import median
 from typing import NamedTuple
 
 from otel_train.core import formats
+from otel_train.core.incidents import has_reached_target
 from otel_train.core.records import IDLE_PHASE, PAUSE_PHASES, Snapshot
 
 # A run is stalled when it has gone this long without a step, and this many of its longest steps.
@@ -93,6 +94,7 @@ def diagnose(ranks: Sequence[Snapshot], history: Sequence[Sequence[Snapshot]] = 
     running = [snapshot for snapshot in ranks if snapshot.state == "running"]
     checks: list[Callable[[], Verdict | None]] = [
         lambda: _ended(ranks, running),
+        lambda: _at_target(running),
         lambda: _stuck(ranks, running, past[-1] if past else {}),
         lambda: _not_finite(running),
         lambda: slow_rank(running, past[0] if past else {}),
@@ -123,6 +125,13 @@ def _ended(ranks: Sequence[Snapshot], running: list[Snapshot]) -> Verdict | None
             return Verdict(f"{end}. Its loss was not finite in {formats.count(steps, 'step')}.")
         return Verdict(f"{end}.", True)
     return None
+
+
+def _at_target(running: list[Snapshot]) -> Verdict | None:
+    """What a script does after its last step is no stall."""
+    if not (all(map(has_reached_target, running)) and _is_overdue(running)):
+        return None
+    return _not_finite(running) or Verdict("The run has taken its last step.", True)
 
 
 def _stuck(

@@ -44,7 +44,7 @@ class IncidentWatch:
         self._steps: deque[StepRecord] = deque(maxlen=_MAX_WAITING)
         self._others: deque[Record] = deque(maxlen=_MAX_WAITING)
         self._stall: Incident | None = None
-        self._has_recorded_failure = False
+        self._recorded_failure: Failure | None = None
         self._may_rest = False
         self._started_at = time.perf_counter()
         self._profile_due_at = -math.inf
@@ -85,8 +85,11 @@ class IncidentWatch:
         try:
             steps = [self._steps.popleft() for _ in range(len(self._steps))]
             others = [self._others.popleft() for _ in range(len(self._others))]
-            new_failure = None if self._has_recorded_failure else failure
-            self._has_recorded_failure |= failure is not None
+            new_failure = None if failure is self._recorded_failure else failure
+            if failure is not self._recorded_failure:  # a notebook's failure is not final
+                self._recorded_failure = failure
+                for fatal in [i for i in self.book.incidents.values() if i.is_fatal]:
+                    self.book.revise(fatal, ended_at=time.time())
             now = time.perf_counter()
             moment = Moment(
                 now, time.time(), snapshot, progress, facts, steps, others, new_failure, final

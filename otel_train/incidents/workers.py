@@ -10,18 +10,19 @@ import contextlib
 import json
 import os
 import socket
-import sys
 import time
 from multiprocessing.connection import wait
-from types import FrameType
 from typing import NamedTuple
 
 from otel_train.core import stacks
+from otel_train.core.interruptions import pass_on_interruption, tolerating
+from otel_train.core.patches import Args, Kwargs
 from otel_train.core.stacks import Frame
+from otel_train.core.threads import signals_blocked
 from otel_train.core.users import Users
 from otel_train.incidents.threads import stack_of_thread
 
-LOADER_FILE = "torch/utils/data/dataloader.py"
+_WORKER_MODULE = "torch.utils.data._utils.worker"
 _ANSWER_SECONDS = 0.1
 _MAX_WORKERS = 64
 _MAX_FRAMES = 24
@@ -65,7 +66,7 @@ def _receive(worker: socket.socket) -> bytes:
     except BlockingIOError:
         return b""
     except OSError:
-        pass
+        pass_on_interruption()
     with contextlib.suppress(ValueError):
         _workers.remove(worker)
     worker.close()
@@ -84,23 +85,22 @@ def _answer(channel: socket.socket, loop_thread: int) -> None:
             channel.sendall(json.dumps([os.getpid(), frames]).encode() + b"\n", _QUIETLY)
 
 
-def _is_starting_worker(frame: FrameType | None) -> bool:
-    """Whether the nearest caller outside Python's own library is a DataLoader."""
-    while frame is not None and stacks.origin(frame.f_code.co_filename)[1] == stacks.PYTHON:
-        frame = frame.f_back
-    return frame is not None and frame.f_code.co_filename.endswith(LOADER_FILE)
+# These two surround multiprocessing's fork. In os.register_at_fork they would lose any exception
+# that a signal's handler raised in them.
 
 
-def _before_fork() -> None:
-    if users.all and _is_starting_worker(sys._getframe().f_back):
-        for worker in list(_workers):
-            _receive(worker)
-        with contextlib.suppress(OSError):
-            if len(_workers) < _MAX_WORKERS:
-                _forking[_thread.get_ident()] = socket.socketpair()
+def before_fork(_: None, args: Args, kwargs: Kwargs) -> None:
+    target = getattr(args[1], "_target", None)
+    if getattr(target, "__module__", None) != _WORKER_MODULE or _thread.get_ident() in _forking:
+        return
+    for worker in list(_workers):
+        _receive(worker)
+    with tolerating(OSError):
+        if len(_workers) < _MAX_WORKERS:
+            _forking[_thread.get_ident()] = socket.socketpair()
 
 
-def _after_fork_in_parent() -> None:
+def after_fork(*_: object) -> None:
     if (ends := _forking.pop(_thread.get_ident(), None)) is not None:
         ours, theirs = ends
         theirs.close()
@@ -115,7 +115,7 @@ def _after_fork_in_child() -> None:
         ours, theirs = ends
         ours.close()
         theirs.setblocking(True)  # whatever the script's default timeout
-        with contextlib.suppress(RuntimeError):
+        with contextlib.suppress(RuntimeError), signals_blocked():
             _thread.start_new_thread(_answer, (theirs, _thread.get_ident()))
 
 
@@ -125,9 +125,7 @@ def _let_go() -> None:
         _workers.pop().close()
 
 
-# The runs that want the workers' stacks. With none, a fork is left alone.
+# The runs that want the workers' stacks.
 users: Users[object] = Users(lambda: _let_go)
 
-os.register_at_fork(
-    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
-)
+os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -9,7 +9,16 @@ from functools import partial
 from typing import Any
 
 from otel_train.core import events
-from otel_train.core.events import Activity, Forward, Scalar, Terms, Time, Update, value_of
+from otel_train.core.events import (
+    Activity,
+    Forward,
+    Scalar,
+    Terms,
+    Time,
+    TrainerProgress,
+    Update,
+    value_of,
+)
 from otel_train.core.facts import FactSheet
 from otel_train.core.faults import Faults
 from otel_train.core.layers import LayerSample
@@ -19,6 +28,7 @@ from otel_train.interpret.cells import Cells
 from otel_train.interpret.custom import CustomNames
 from otel_train.interpret.pending import Pending, PendingScalars, PendingStep, host_time
 from otel_train.interpret.spans import Spans
+from otel_train.interpret.trainers import TrainerCount
 
 MAX_STRETCHES = 1024
 
@@ -44,6 +54,8 @@ class StepAssembler:
         self.cells = Cells()
         self.backwards = 0  # that have reached the model
         self._custom_names = CustomNames()
+        self._trainer = TrainerCount(facts)
+        self._trainer_ended_at = math.inf  # on the host
         # The script or a trainer has given the global step, or an optimizer has a count of it.
         self._step_is_given = self._step_is_counted = False
         self._has_uncounted_steps = False
@@ -71,6 +83,7 @@ class StepAssembler:
             events.WAIT_END: self._end_wait,
             events.CELL_BEGIN: self._begin_cell,
             events.CELL_END: self._end_cell,
+            events.CELL_RAISED: lambda _, outcome: self.cells.raised(*outcome),
             events.CHECKPOINT_SAVED: self._checkpoint_saved,
             events.OOM: self._oom,
             events.BACKWARD_BEGIN: self._begin_backward,
@@ -98,6 +111,8 @@ class StepAssembler:
             events.LOG: self._log,
             events.TRAINER_METRICS: self._trainer_metrics,
             events.RESUME: self._resume,
+            events.TRAINER_BEGIN: self._begin_trainer,
+            events.TRAINER_END: self._end_trainer,
             events.EARLIER_STEPS: self._earlier_steps,
         }
 
@@ -143,6 +158,7 @@ class StepAssembler:
         if not isinstance(activity, str):
             self._spans.drop_passes()
             self._trainer_steps = 0
+            self.cells.has_trained |= activity.training and activity.grad
         self._spans.enter(activity)
         self._mark(at)
 
@@ -378,6 +394,31 @@ class StepAssembler:
         self._step_is_given = True
         self._facts.learn(step_offset=global_step - self.count)
 
+    def _begin_trainer(self, at: Time | None, progress: TrainerProgress) -> None:
+        self._mark(at)
+        self._train_on()
+        global_step = self._trainer.begin(progress, self.global_step, self.count > 0)
+        if progress.sets_step:
+            self._resume(None, global_step)
+
+    def _end_trainer(self, at: Time | None, _: None) -> None:
+        if at is not None and self._trainer.end(self.global_step):
+            self._trainer_ended_at = host_time(at)
+            self._mark(at)
+
+    def _train_on(self) -> None:
+        """Training goes on, if a failed cell or a trainer's return had seemed to end it."""
+        self.cells.has_trained, self.cells.outcome = True, None
+        if not self._trainer.has_returned:
+            return
+        self._trainer.go_on()
+        # What the script did between two trainers is no part of a step.
+        stretches = self.step.stretches
+        for index, (at, activity, _) in enumerate(stretches[:-1]):
+            if activity == "other" and host_time(at) >= self._trainer_ended_at:
+                stretches[index] = at, IDLE_PHASE, False
+        self.cells.woke_at, self.step.timed = host_time(stretches[-1][0]), False
+
     def _earlier_steps(self, at: None, count: Scalar) -> None:
         """Only a count that is ahead of ours shows a resume. Optimizers may also be swapped."""
         if self._step_is_given:
@@ -410,6 +451,7 @@ class StepAssembler:
 
     def _end_step(self) -> None:
         """End the step where its last stretch begins."""
+        self._train_on()
         step = self._last = self.step
         step.end = end = step.stretches[-1][0]
         if len(step.stretches) > 1:

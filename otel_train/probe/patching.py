@@ -7,66 +7,16 @@ import functools
 import inspect
 from collections.abc import Callable
 from types import FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
-
-from torch.compiler import is_dynamo_compiling
+from typing import Any
 
 from otel_train.core.faults import Faults
 from otel_train.core.imports import ImportWatcher
-from otel_train.core.patches import RAISED, Args, Kwargs, Patch, Wrap
+from otel_train.core.interruptions import pass_on_interruption
+from otel_train.core.patches import Patch, Wrap
 from otel_train.core.users import Undo, Users
 from otel_train.probe.compat import private
-from otel_train.probe.redirect import redirect
-
-
-class Listener(NamedTuple):
-    """One run's callbacks around one function. They never raise."""
-
-    before: Callable[[Args, Kwargs], Any] | None
-    after: Callable[[Any, Any], object] | None
-    traced: Callable[[Args, Kwargs], object] | None = None
-
-
-def wrapped(original: Any, listeners: Any) -> Any:
-    """`original` between the callbacks of `listeners.all`."""
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            for listener in listeners.all:
-                if listener.traced is not None:
-                    listener.traced(args, kwargs)
-            return original(*args, **kwargs)
-        before, after, _ = each[0] if len(each := listeners.all) == 1 else _together(each)
-        token = args if before is None else before(args, kwargs)
-        if after is None:
-            return original(*args, **kwargs)
-        result = RAISED
-        try:
-            result = original(*args, **kwargs)
-            return result
-        finally:
-            after(token, result)
-
-    private.skip_frames(wrapper, callees=False)
-    return wrapper
-
-
-def _together(listeners: tuple[Listener, ...]) -> Listener:
-    def before(args: Args, kwargs: Kwargs) -> list[Any]:
-        return [args if each.before is None else each.before(args, kwargs) for each in listeners]
-
-    def after(tokens: list[Any], result: Any) -> None:
-        for each, token in zip(listeners[::-1], tokens[::-1], strict=True):
-            if each.after is not None:
-                each.after(token, result)
-
-    private.skip_frames(before, callees=True)
-    private.skip_frames(after, callees=True)
-    return Listener(before, after)
-
-
-private.skip_frames(_together, callees=True)
+from otel_train.probe.like_importlib_bootstrap.redirect import redirect
+from otel_train.probe.like_importlib_bootstrap.wrappers import Listener, named_method, wrapped
 
 # By the id of what holds the function, and its name there.
 _points: dict[tuple[int, str], Users[Listener]] = {}
@@ -93,7 +43,7 @@ def _replace(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Undo:
     # Read off its class, a pybind method is a plain function that would no longer bind.
     stored, original = vars(owner).get(name), getattr(owner, name)
     is_pybind = type(stored).__name__ == "instancemethod"
-    setattr(owner, name, wrapper := wrap(_named_method(original, name) if is_pybind else original))
+    setattr(owner, name, wrapper := wrap(named_method(original, name) if is_pybind else original))
 
     def undo() -> None:
         # If someone has wrapped ours in turn, it stays, with no listeners.
@@ -105,17 +55,6 @@ def _replace(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Undo:
             setattr(owner, name, stored)
 
     return undo
-
-
-def _named_method(original: Any, name: str) -> Any:
-    """pybind calls a subclass's override again, unless the calling frame has the method's name."""
-
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(self, *args, **kwargs)
-
-    method.__code__ = method.__code__.replace(co_name=name)
-    private.skip_frames(method, callees=False)
-    return functools.wraps(original)(method)
 
 
 def owner_of(wrap: Wrap, module: ModuleType) -> Any:
@@ -159,6 +98,7 @@ class Patcher:
         try:
             hooks = patch.hooks(subject)
         except Exception as error:
+            pass_on_interruption()
             self._faults.failed("capture", f"the patch {patch.name}", error)
             self._on_lost(patch)
             return

@@ -187,6 +187,7 @@ class Probe:
 
     def _read_trainers(self) -> None:
         trainers = {(t.module, t.method): t for own in declared("trainers") for t in own}
+        done = total = None
         # The outermost trainer has the last word.
         for frame in stack.frames():
             trainer = trainers.get((frame.f_globals.get("__name__"), frame.f_code.co_name))
@@ -195,8 +196,9 @@ class Probe:
             # A version that keeps its steps elsewhere has none to give.
             with contextlib.suppress(AttributeError):
                 running = frame.f_locals["self"]
-                if self.takes_trainers_step:
-                    self.recorder.note(events.RESUME, int(trainer.steps_done(running)))
-                total = None if self.settings.total_steps else trainer.total_steps(running)
-                if total is not None and 0 < total < math.inf:
-                    self._facts.learn(target_steps=int(total))
+                done = int(trainer.steps_done(running))
+                own = None if self.settings.total_steps else trainer.total_steps(running)
+                total = int(own) if own is not None and 0 < own < math.inf else total
+        if done is not None:
+            progress = events.TrainerProgress(done, total, self.takes_trainers_step)
+            self.recorder.emit(events.TRAINER_BEGIN, progress)

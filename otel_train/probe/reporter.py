@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from otel_train.core import events
+from otel_train.core.failures import failure_of
+from otel_train.core.outcomes import state_after
 from otel_train.core.patches import RAISED, Wrap
 from otel_train.probe.values import Values
 
@@ -71,6 +73,11 @@ class Reporter:
         if self._recorder.arrive().trains:
             self._recorder.emit(events.CELL_BEGIN if begin else events.CELL_END)
 
+    def cell_raised(self, error: BaseException) -> None:
+        """The cell that has just ended did so on this exception."""
+        if self._recorder.arrive().trains:
+            self._recorder.note(events.CELL_RAISED, (state_after(error), failure_of(error)))
+
     def adapters(self, outer: nn.Module) -> None:
         """It has just been put around some model. If that is the run's, the run follows it."""
         self._probe.follow_adapters(outer)
@@ -99,6 +106,12 @@ class Reporter:
         """Have the next forward look up the stack for a trainer, and read its progress."""
         self._probe.expect_trainer()
 
+    def end_trainer(self, _: Any, result: Any) -> None:
+        """Once a trainer has returned, no further step is due, whatever its target was."""
+        if result is not RAISED:
+            self._recorder.arrive()
+            self._recorder.emit(events.TRAINER_END)
+
     def begin_checkpoint(self, *_: Any) -> bool:
         return self._recorder.begin("checkpoint", hold=True)
 
@@ -124,6 +137,11 @@ def saver(module: str, path: str) -> Wrap:
     return Wrap(module, path, Reporter.begin_checkpoint, Reporter.end_checkpoint, optional=True)
 
 
-def trainer_start(module: str, path: str) -> Wrap:
+def trainer_loop(module: str, path: str) -> Wrap:
+    """A function that trains, from the trainer's own step until its target or an early stop."""
+    return Wrap(module, path, Reporter.expect_trainer, Reporter.end_trainer, optional=True)
+
+
+def trainer_resume(module: str, path: str) -> Wrap:
     """A function after which a trainer may have another step or target."""
     return Wrap(module, path, Reporter.expect_trainer, optional=True)

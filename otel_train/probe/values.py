@@ -13,6 +13,7 @@ import torch
 
 from otel_train.core import events
 from otel_train.core.events import Scalar
+from otel_train.core.interruptions import pass_on_interruption
 from otel_train.core.settings import label_text
 from otel_train.probe.recorder import Recorder
 
@@ -41,6 +42,7 @@ class Values:
             is_array = not isinstance(value, torch.Tensor | numbers.Real)
             return self._recorder.stage(value.item() if is_array else value)
         except (OverflowError, RuntimeError):
+            pass_on_interruption()
             return None
 
     def _stage(self, call: str, name: str, value: Any) -> Scalar:

@@ -25,6 +25,7 @@ from otel_train.runlog.rows import Row
 from otel_train.runlog.sinks.files import LogFile
 
 SAMPLE_SECONDS = 5.0
+_CARRIED = ("scalars", "incident")
 
 
 class Journal:
@@ -61,6 +62,7 @@ class Journal:
         self._description: Row | None = None
         # The rows so far, until the first step shows whether this rank prints and mirrors.
         self._undecided: list[Row] | None = []
+        self._carried: list[Row] = []  # from a log that was begun under another run id
         self._sampled_at = -math.inf
         self._incidents: deque[Incident] = deque(maxlen=MAX_ROWS)
         self._profile: dict[str, Any] | None = None  # until the next sample takes it
@@ -88,6 +90,11 @@ class Journal:
         ):
             return
         with self._lock:
+            if (
+                self._description
+                and self._description["labels"]["run_id"] != snapshot.labels["run_id"]
+            ):
+                self._start_anew()
             batch = self._rows(snapshot, final)
             for outlet in self._outlets if batch else ():
                 outlet.put(batch)
@@ -98,6 +105,15 @@ class Journal:
                     self._choose_mirrors(
                         snapshot, facts, first is not None and first["loss"] is not None
                     )
+
+    def _start_anew(self) -> None:
+        """The first step has shown that the process resumes another run. Its rows move there."""
+        self.close()
+        for outlet in self._outlets:
+            if isinstance(outlet.sink, LogFile):
+                outlet.sink.take_back()
+        self._carried = [row for row in self._undecided or () if row["type"] in _CARRIED]
+        self._outlets, self._description, self._undecided = [], None, []
 
     def _rows(self, snapshot: Snapshot, final: bool) -> list[Row]:
         now, clock = time.time(), time.perf_counter()
@@ -112,6 +128,7 @@ class Journal:
             self._sampled_at = clock
             batch.append(self._sample(snapshot, now, final=False))
         self._description = description
+        batch, self._carried = batch + self._carried, []
         for _ in range(len(self._records)):
             record, at = self._records.popleft()
             if isinstance(record, StepRecord):

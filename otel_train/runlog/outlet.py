@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import time
 from collections import deque
 
 from otel_train.core import messages
 from otel_train.core.faults import FAILURES_BEFORE_OFF, Faults
+from otel_train.core.interruptions import tolerating
+from otel_train.core.threads import start_thread
 from otel_train.runlog.output import Sink
 from otel_train.runlog.rows import Row
 
@@ -26,10 +27,10 @@ class Outlet:
         self._busy_since: float | None = None
         self._failures = 0
         self._closed = False
-        self._thread = threading.Thread(target=self._run, name="otel-train-outlet", daemon=True)
+        self._thread: threading.Thread | None = None
         # Python 3.12.0 to 3.12.2 start no thread at exit, when a short run's first rows come.
-        with contextlib.suppress(RuntimeError):
-            self._thread.start()
+        with tolerating(RuntimeError):
+            self._thread = start_thread("otel-train-outlet", self._run)
 
     def put(self, rows: list[Row]) -> None:
         with self._changed:
@@ -45,7 +46,7 @@ class Outlet:
 
     def flush(self, since: float) -> None:
         """Once closed, wait for the rows to be written, for the sink's time from `since`."""
-        if self._thread.ident is None:
+        if self._thread is None:
             self._run()
         with self._changed:
             seconds = since + self.sink.closing_seconds - time.monotonic()

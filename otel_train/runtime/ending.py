@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dis
 import functools
+import operator
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -14,9 +16,13 @@ from otel_train.core.failures import Failure, failure_of
 from otel_train.core.outcomes import causes, state_after
 from otel_train.core.users import Undo, Users
 
+# pickle checks that a function is the one that its module holds. A script may have imported
+# sys.exit by name, so for as long as that is wrapped, this is the module that holds it.
+exit = sys.exit
+
 
 def _intercept() -> Undo:
-    exit_, excepthook = sys.exit, sys.excepthook
+    exit_, os_exit, excepthook = sys.exit, os._exit, sys.excepthook
 
     @functools.wraps(exit_)
     def exit_wrapper(code: Any = None, /) -> None:
@@ -35,14 +41,32 @@ def _intercept() -> Undo:
             _tell(error)
         excepthook(kind, error, trace)
 
-    wrappers = {"exit": (exit_wrapper, exit_), "excepthook": (excepthook_wrapper, excepthook)}
-    for name, (wrapper, _) in wrappers.items():
-        setattr(sys, name, wrapper)
+    @functools.wraps(os_exit)
+    def os_exit_wrapper(status: int) -> None:
+        status = operator.index(status)
+        try:
+            raise SystemExit(status & 0xFF)  # for its stack, and the error that is being handled
+        except SystemExit as error:
+            for listener in exit_listeners.all:
+                listener.before_os_exit(error)
+        finally:
+            os_exit(status)
+
+    os_exit_wrapper.__module__ = os.__name__
+    wrappers = [
+        (sys, "exit", exit_wrapper, exit_),
+        (sys, "excepthook", excepthook_wrapper, excepthook),
+        (os, "_exit", os_exit_wrapper, os_exit),
+    ]
+    for module, name, wrapper, _ in wrappers:
+        setattr(module, name, wrapper)
+    home, exit.__module__ = exit.__module__, __name__
 
     def undo() -> None:
-        for name, (wrapper, original) in wrappers.items():
-            if getattr(sys, name) is wrapper:
-                setattr(sys, name, original)
+        exit.__module__ = home
+        for module, name, wrapper, original in wrappers:
+            if getattr(module, name) is wrapper:
+                setattr(module, name, original)
 
     return undo
 
@@ -50,11 +74,25 @@ def _intercept() -> Undo:
 def _tell(error: BaseException) -> None:
     if threading.current_thread() is threading.main_thread():
         for listener in exit_listeners.all:
-            listener(error)
+            listener.note(error)
 
 
-# sys.exit and sys.excepthook are wrapped for as long as anyone listens.
-exit_listeners: Users[Callable[[BaseException], None]] = Users(_intercept)
+class ExitListener:
+    """Hears how the process ends. This base class only keeps the wrappers in place."""
+
+    def note(self, error: BaseException) -> None:
+        """The main thread has called sys.exit, or has not caught this exception."""
+
+    def before_os_exit(self, error: SystemExit) -> None:
+        """Any thread has called os._exit, and no exit handler will run."""
+
+
+# sys.exit, sys.excepthook and os._exit are wrapped for as long as anyone listens.
+exit_listeners: Users[ExitListener] = Users(_intercept)
+
+
+def _has_returned(frame: FrameType) -> bool:
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_")
 
 
 def _outermost(frame: FrameType) -> FrameType:
@@ -79,8 +117,7 @@ class _Exit:
     @property
     def was_caught(self) -> bool:
         """The script ran on after the exception had been freed, or ran to its end."""
-        last = dis.opname[self._script.f_code.co_code[self._script.f_lasti]]
-        return self._was_dropped or last.startswith("RETURN_")
+        return self._was_dropped or _has_returned(self._script)
 
 
 class _OnRelease:
@@ -98,15 +135,20 @@ class _OnRelease:
         return type(None), ()  # a pool sends its worker's exception to the parent
 
 
-class ExitWatch:
+class ExitWatch(ExitListener):
     """Remembers the exception, or the call of sys.exit, that the process is ending on.
 
     It keeps the verdict and not the exception, whose traceback holds the script's tensors.
     """
 
     def __init__(
-        self, steps: Callable[[], int], on_uncaught: Callable[[str, Failure | None], None]
+        self,
+        steps: Callable[[], int],
+        on_uncaught: Callable[[str, Failure | None], None],
+        on_os_exit: Callable[[SystemExit], None],
     ) -> None:
+        self._on_os_exit = on_os_exit
+        self._script: FrameType | None = None  # the main thread's outermost frame
         self._on_uncaught = on_uncaught
         self._steps = steps
         self._verdict: tuple[int, str, Failure | None] | None = None
@@ -115,7 +157,17 @@ class ExitWatch:
         self._only: tuple[int, type] | None = None
 
     def listen(self) -> None:
-        exit_listeners.add(self._note)
+        exit_listeners.add(self)
+        if threading.current_thread() is threading.main_thread():
+            self._script = _outermost(sys._getframe())
+
+    @property
+    def may_have_missed_exit(self) -> bool:
+        """At exit: whether the script may have ended on a SystemExit that no wrapper has seen."""
+        return self._script is None or not _has_returned(self._script)
+
+    def before_os_exit(self, error: SystemExit) -> None:
+        self._on_os_exit(error)
 
     def narrow_to(self, error: BaseException) -> None:
         """From now on, the only exceptions that count are sys.exit's and those from this one."""
@@ -124,7 +176,7 @@ class ExitWatch:
     def _counts(self, error: BaseException | None) -> bool:
         return self._only is None or self._only in [(id(e), type(e)) for e in causes(error)]
 
-    def _note(self, error: BaseException) -> None:
+    def note(self, error: BaseException) -> None:
         self._exit = _Exit(error) if isinstance(error, SystemExit) else None
         state = state_after(error) if self._exit or self._counts(error) else "finished"
         self._verdict = self._steps(), state, failure_of(error) if state == "failed" else None
@@ -145,4 +197,5 @@ class ExitWatch:
         return state_after(error), failure_of(error)
 
     def remove(self) -> None:
-        exit_listeners.remove(self._note)
+        exit_listeners.remove(self)
+        self._script = None

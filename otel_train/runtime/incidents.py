@@ -17,7 +17,7 @@ from otel_train.incidents import workers
 from otel_train.incidents.detector import EvidenceSources
 from otel_train.incidents.sampler import Sampler
 from otel_train.incidents.watch import IncidentWatch, News
-from otel_train.runtime.stack_dump import StackDump
+from otel_train.runtime.heartbeat import Heartbeat
 
 if TYPE_CHECKING:
     from otel_train.runtime.session import Session
@@ -42,7 +42,8 @@ class IncidentReporter:
         )
         self.watch = IncidentWatch(sources, faults)
         self._node: NodeExport | None = None
-        self._dump: StackDump | None = None
+        self._heartbeat: Heartbeat | None = None
+        self._shows_stack = False  # to the endpoint process
         self._latest = News([], [], None)
         self._log_path: str | None = None
         self._written: object = None  # what the incidents' file was last made from
@@ -57,12 +58,13 @@ class IncidentReporter:
 
         self._node = node
         if self._session.allows(patches.WORKERS):
-            workers.users.add(self)
-        self._sampler.thread.start()
+            self._session.probe.patcher.join(workers.users, self)
+            self._session.probe.patcher.install(patches.WORKERS, None)
+        self._sampler.start()
         if node is not None:
-            path = node.file.path.with_suffix(incident_files.STACKS)
-            self._dump = StackDump(path, may_register=self._session.allows(patches.STACKS))
-            self._sampler.heartbeat = self._dump.beat
+            self._shows_stack = self._session.allows(patches.STACKS)
+            self._heartbeat = Heartbeat(node.file.path.with_suffix(incident_files.HEARTBEAT))
+            self._sampler.heartbeat = self._heartbeat.beat
             self.publish(None)
 
     def _node_ranks(self) -> Sequence[Snapshot]:
@@ -77,16 +79,20 @@ class IncidentReporter:
     def publish(self, news: News | None) -> None:
         """Keep the file that the endpoint reads up to date."""
         self._latest = latest = news or self._latest
-        if self._node is None or self._dump is None:
+        if self._node is None or self._heartbeat is None:
             return
         file, thread, log_path = self._node.file, self._training_thread(), self._log_path
         if (basis := (latest, thread, log_path, file.locks_taken)) != self._written:
-            signal_thread = self._sampler.thread.native_id if self._dump.is_registered else None
+            shown = thread if self._shows_stack else None
             contact = incident_files.Contact(
-                os.getpid(), incident_files.pid_namespace(), thread, signal_thread, log_path
+                os.getpid(),
+                incident_files.pid_namespace(),
+                shown,
+                self._sampler.native_id,
+                log_path,
             )
             with self._faults.shield("export", "publishing to the runtime directory"):
-                self._dump.restore()
+                self._heartbeat.beat()
                 incident_files.write_incidents(file.path, contact, latest.incidents, latest.profile)
                 self._written = basis
 
@@ -101,6 +107,5 @@ class IncidentReporter:
 
     def stop(self) -> None:
         self._sampler.stop()
-        workers.users.remove(self)
-        if self._dump is not None:
-            self._dump.close()
+        if self._heartbeat is not None:
+            self._heartbeat.stop()

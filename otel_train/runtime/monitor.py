@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any
 from otel_train.aggregate.snapshots import Aggregator
 from otel_train.core.failures import Failure
 from otel_train.core.faults import Faults
+from otel_train.core.interruptions import pass_on_interruption
 from otel_train.core.plugins import declared_in
 from otel_train.core.records import Progress, Snapshot, StepRecord
 from otel_train.core.settings import Settings
 from otel_train.core.sources import Source
+from otel_train.core.threads import start_thread
 from otel_train.export.directory import fill_standard_descriptors
 from otel_train.export.node import NodeExport
 from otel_train.incidents.watch import News
@@ -22,6 +24,7 @@ from otel_train.runlog.journal import Journal
 from otel_train.runlog.sinks.wandb import scripts_run
 from otel_train.runtime import STATUS_PAGE
 from otel_train.runtime.announcer import Announcer
+from otel_train.runtime.identity import RunIdentity
 from otel_train.runtime.incidents import IncidentReporter
 from otel_train.runtime.sigterm import sigterm_marker
 
@@ -38,18 +41,18 @@ _STEP_WAIT_SECONDS = 0.05
 class Monitor:
     def __init__(
         self,
-        run_id: Callable[[], str],
+        identity: RunIdentity,
         session: Session,
         settings: Settings,
         faults: Faults,
         close_first: Callable[[], object],
     ) -> None:
-        self._run_id = run_id
+        self._identity = identity
         self._session = session
         self._settings = settings
         self._faults = faults
-        self._aggregator = Aggregator(run_id(), settings, faults, session.started_at)
-        self._announcer = Announcer(run_id, faults, self._destinations)
+        self._aggregator = Aggregator(settings, faults, session.started_at)
+        self._announcer = Announcer(lambda: identity.run_id, faults, self._destinations)
         self._sources: list[Source] = [
             *session.probe.sources,
             *(make(faults) for make in declared_in("otel_train.sources", "SOURCE")),
@@ -57,15 +60,17 @@ class Monitor:
         self._lock = threading.RLock()
         self._wake = threading.Event()
         self._is_stopping = self._is_due = False
-        self._thread = threading.Thread(target=self._run, name="otel-train", daemon=True)
+        self._thread: threading.Thread | None = None
         self._node: NodeExport | None = None
         self._cpu_seconds = 0.0
         self._state = "running"
         self._failure: Failure | None = None
+        # The endpoint shows the rank as running until its exit status is known.
+        self._awaits_status = False
         self._incidents = IncidentReporter(session, faults)
         self._progress: Progress | None = None  # as of the latest snapshot
         self._ended_at: float | None = None
-        self._latest = Snapshot({"run_id": run_id()})
+        self._latest = Snapshot({"run_id": identity.run_id})
         self._journal = Journal.if_wanted(settings, faults, close_first)
         session.probe.recorder.on_long_queue = self._hurry
         session.probe.recorder.on_under_way = self._publish_soon
@@ -80,17 +85,27 @@ class Monitor:
             fill_standard_descriptors()
         if self._settings.wandb is not False and session.allows(patches.WANDB):
             session.probe.patcher.install(patches.WANDB, self._before_wandb_finish)
+        with self._faults.shield("export", "recording the start"):
+            self._identity.begin()
         export, signals = self._settings.export, self._settings.signals
         if export.exporters or signals.names:
             with self._faults.shield("export", "setting up the export"):
                 self._node = node = NodeExport(export, signals, self._faults, STATUS_PAGE)
                 node.publish(self.snapshot())
                 if node.file.lock is not None and session.allows(patches.SIGTERM):
-                    sigterm_marker.add(node.file.lock)
+                    self._mark_sigterm(node.file.lock)
         with self._faults.shield("export", "starting the watch for incidents"):
             self._incidents.start(self._node)
         with self._faults.shield("export", "starting the background thread"):
-            self._thread.start()
+            self._thread = start_thread("otel-train", self._run)
+
+    def _mark_sigterm(self, descriptor: int) -> None:
+        try:
+            sigterm_marker.add(descriptor)
+        except OSError as error:
+            pass_on_interruption()
+            sentence = f"SIGTERM cannot be told from SIGKILL here, since {error}."
+            self._faults.unknown("sigterm", sentence, expected=True)
 
     def snapshot(self, *, patient: bool = False) -> Snapshot:
         if self._ended_at is not None:
@@ -99,19 +114,25 @@ class Monitor:
         session = self._session
         with self._lock, self._faults.shield("capture", "taking a snapshot"):
             self._fold(patient=patient)
-            if self._failure is not None and self._failure.is_oom and not self._failure.on_host:
+            state, failure = self._outcome()
+            if failure is not None and failure.is_oom and not failure.on_host:
                 self._aggregator.memory.count_fatal_oom(session.interpreter.steps.last_step_at)
-            state = self._state
             if state == "running" and session.has_lost_its_model:
                 state = "finished"
             polled, now = self._polled(), time.perf_counter()
-            polled |= self._incidents.watch.values(self._failure)
+            polled |= self._incidents.watch.values(failure)
             facts, progress = session.facts.current, session.progress(now)
-            latest = self._aggregator.snapshot(facts, progress, state, now, polled)
-            if latest.labels["run_id"] != (run_id := self._run_id()):
-                latest = replace(latest, labels={**latest.labels, "run_id": run_id})
+            run_id = self._identity.run_id
+            latest = self._aggregator.snapshot(run_id, facts, progress, state, now, polled)
             self._latest, self._progress = latest, progress
         return self._latest
+
+    def _outcome(self) -> tuple[str, Failure | None]:
+        """A notebook's process outlives its training, whose last cell then says how it ended."""
+        of_cell = self._session.interpreter.steps.cells.outcome
+        if of_cell is not None and self._state in ("running", "finished"):
+            return of_cell
+        return self._state, self._failure
 
     def _polled(self) -> dict[str, Any]:
         values: dict[str, Any] = {}
@@ -120,6 +141,7 @@ class Monitor:
             try:
                 values.update(source.values())
             except Exception as error:
+                pass_on_interruption()
                 self._faults.failed("device", f"reading {type(source).__name__}", error)
             seconds += source.cpu_seconds
         values["telemetry_seconds"] = seconds + (self._journal.cpu_seconds if self._journal else 0)
@@ -128,6 +150,8 @@ class Monitor:
     def _fold(self, *, patient: bool = False, final: bool = False) -> None:
         with self._lock, self._faults.shield("capture", "interpreting events"):
             for record in self._session.records(patient=patient, final=final):
+                if isinstance(record, StepRecord) and record.number == 1:
+                    self._identity.note_first_step(record.global_step)
                 self._aggregator.add(record)
                 self._incidents.watch.add(record)
                 if self._journal is not None:
@@ -186,15 +210,16 @@ class Monitor:
             session.look_around()
             for source in () if final else self._sources:
                 source.poll(session.facts.current)
-        snapshot = self.snapshot(patient=not final)
+        snapshot = self._identified_snapshot(patient=not final)
         news = self._check(snapshot, final)
         if final or (news is not None and news.changed):  # the check's results cannot wait
-            found = self._incidents.watch.values(self._failure)
+            found = self._incidents.watch.values(self._outcome()[1])
             self._latest = snapshot = replace(snapshot, errors=dict(self._faults.counts), **found)
         with_incident = self._incidents.watch.book.take_steps()
         if self._node is not None and (final or not self._is_stopping):
             self._incidents.publish(news)
-            self._node.publish(snapshot, with_incident)
+            shown = replace(snapshot, state="running") if self._awaits_status else snapshot
+            self._node.publish(shown, with_incident)
         if final or not self._is_stopping:
             self._write_journal(snapshot, final)
         with self._faults.shield("export", "logging"):
@@ -203,6 +228,13 @@ class Monitor:
             if news is not None:
                 self._incidents.announce(news, snapshot)
 
+    def _identified_snapshot(self, *, patient: bool = False) -> Snapshot:
+        """One whose run id is final if it has a step, so that no step is filed under another."""
+        snapshot = self.snapshot(patient=patient)
+        with self._faults.shield("export", "settling the run's id"):
+            self._identity.update()
+        return replace(snapshot, labels={**snapshot.labels, "run_id": self._identity.run_id})
+
     def _check(self, snapshot: Snapshot, final: bool) -> News | None:
         """Look for incidents, and hand what is new to the journal."""
         if (progress := self._progress) is None:
@@ -210,7 +242,7 @@ class Monitor:
         with self._faults.shield("capture", "looking for incidents"):
             found = [incident for source in self._sources for incident in source.take_incidents()]
             facts, watch = self._session.facts.current, self._incidents.watch
-            news = watch.check(snapshot, progress, facts, found, self._failure, final=final)
+            news = watch.check(snapshot, progress, facts, found, self._outcome()[1], final=final)
             if news is not None and self._journal is not None:
                 self._journal.add_incidents(news.changed, news.profile)
             return news
@@ -225,7 +257,7 @@ class Monitor:
     def _before_wandb_finish(self, wandb_run: object) -> None:
         if self._journal is not None and wandb_run is scripts_run():
             self._session.catch_up()
-            self._write_journal(self.snapshot(), False)
+            self._write_journal(self._identified_snapshot(), False)
             self._journal.end_borrowed_outputs()
 
     def _destinations(self) -> tuple[str, str]:
@@ -248,16 +280,20 @@ class Monitor:
             self._fold()
         self._fold(final=True)
 
-    def stop(self, state: str | None, failure: Failure | None, *, linger: bool) -> None:
+    def stop(self, state: str | None, failure: Failure | None, *, awaits_status: bool) -> None:
         """With no state, the run is taken off the endpoint."""
         self._is_stopping = True
         self._wake.set()
-        if self._thread.is_alive() and threading.current_thread() is not self._thread:
+        if self._thread is not None and threading.current_thread() is not self._thread:
             self._thread.join(1.0)
         if state is not None:
             self.foresee(state, failure)
             self._fold_the_rest()
+            if awaits_status and self._node is not None and self._outcome()[0] == "finished":
+                self._awaits_status = self._node.can_await_exit_status
             self._publish(final=True)
+            with self._faults.shield("export", "recording the end"):
+                self._identity.end(self._latest.state, self._latest.global_step)
         with self._faults.shield("export", "ending the watch for incidents"):
             self._incidents.stop()
         for source in self._sources:
@@ -266,16 +302,29 @@ class Monitor:
         if self._journal is not None:
             self._journal.close()
         self._ended_at = time.monotonic()
-        if self._node is not None:
+        if self._node is not None and not self._awaits_status:
             with self._faults.shield("export", "closing the export"):
                 if self._node.file.lock is not None:
                     sigterm_marker.remove(self._node.file.lock)
                 if state is None:
                     self._node.file.delete()
-                self._node.close(self._settings.linger if linger else 0.0)
+                self._node.file.release()
+
+    def linger(self, seconds: float) -> None:
+        """After `stop`: wait for the last values to be delivered, now or as the process exits."""
+        if self._node is None:
+            return
+        with self._faults.shield("export", "waiting for the last scrape"):
+            delivery = self._node.delivery(seconds)
+            if self._awaits_status:
+                delivery.wait_at_exit(self._node.file.lock_path)
+            else:
+                delivery.wait()
 
     def revise(self, state: str, failure: Failure | None) -> None:
         """Give a run that has been stopped another last state."""
+        with self._faults.shield("export", "recording the end"):
+            self._identity.end(state, self._latest.global_step)
         watch = self._incidents.watch
         news = None if failure is None else watch.add_late_failure(failure, self._latest)
         self._latest = replace(self._latest, state=state, **watch.values(failure))
@@ -288,9 +337,15 @@ class Monitor:
 
     def leave_state_to_exit_status(self) -> None:
         """For a run that has ended with its process."""
-        if self._node is not None:
+        if self._node is not None and self._session.interpreter.steps.cells.outcome is None:
             with self._faults.shield("export", "noting the exit status"):
-                self._node.file.note_exit_status()
+                self._node.file.write_status_at_exit()
+
+    def write_exit_status(self, error: SystemExit) -> None:
+        """For a process that is about to exit, whether or not `stop` gets done in time."""
+        if self._node is not None and isinstance(error.code, int):
+            with self._faults.shield("export", "noting the exit status"):
+                self._node.file.write_exit_status(error.code)
 
     def after_fork(self) -> None:
         """The child has the parent's last snapshot, and perhaps a lock that nobody will release."""

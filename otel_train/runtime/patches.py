@@ -6,27 +6,28 @@ import functools
 
 from otel_train.core.patches import Patch, Wrap
 from otel_train.core.plugins import declared_in
+from otel_train.incidents import workers
 from otel_train.probe.library import declared
 
 EXIT = Patch(
     "exit",
-    "failed state until the process has ended",
-    also="`sys.exit` and `sys.excepthook`",
+    "failed state until the process has ended, and `os._exit` reads as lost",
+    also="`sys.exit`, `sys.excepthook` and `os._exit`",
 )
 SIGTERM = Patch(
     "sigterm",
     "way to tell SIGTERM from SIGKILL, so a stopped rank reads as lost",
-    also="a `faulthandler` registration for SIGTERM, if nothing else handles that signal, and "
-    "`faulthandler.register`",
+    also="a native handler for SIGTERM, if nothing else handles that signal",
 )
 STACKS = Patch(
     "stacks",
     "stack of a rank that holds the GIL",
-    also="a `faulthandler` registration for SIGURG, if nothing else handles that signal",
+    also="nothing in the rank: the endpoint process has py-spy read the rank's memory",
 )
 WORKERS = Patch(
     "workers",
     "stack of a slow or stuck DataLoader worker",
+    (Wrap("multiprocessing.popen_fork", "Popen._launch", workers.before_fork, workers.after_fork),),
     also="a sleeping thread and a socket in each worker that a `DataLoader` forks",
 )
 RAY = Patch(

@@ -4,12 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from otel_train.core.records import Snapshot
+from otel_train.core.settings import label_text
 
 FORMAT = 1
 _TOTALS = ("tokens", "samples", "flops")
+
+
+class SavedRun(NamedTuple):
+    """Which run a state is of."""
+
+    run_id: str
+    command: str  # a digest of the script's name and arguments
+
+
+def saved_run(state: Mapping[str, Any]) -> SavedRun | None:
+    texts = [state.get(name) for name in SavedRun._fields]
+    are_given = all(isinstance(text, str) and text.strip() for text in texts)
+    return SavedRun(*map(label_text, texts)) if are_given else None
 
 
 def state_problem(state: Any) -> str | None:
@@ -29,18 +43,25 @@ class History:
 
     def __init__(self) -> None:
         self._earlier = dict.fromkeys(_TOTALS, 0.0)
+        # torch.distributed.checkpoint fills in a state of ours, and raises if the checkpoint lacks
+        # one of its keys, as an older release's does. So only a process that has stepped before it
+        # first saves or loads adds the run's id, or one that has loaded a state with an id.
+        self._saves_id: bool | None = None
 
-    def save(self, snapshot: Snapshot, global_step: int) -> dict[str, Any]:
-        # Always the same keys: torch.distributed.checkpoint loads only those that it is shown.
+    def save(self, snapshot: Snapshot, global_step: int, run: SavedRun) -> dict[str, Any]:
+        if self._saves_id is None:
+            self._saves_id = bool(snapshot.steps)
         return {
             "format": FORMAT,
             "global_step": global_step,
             "restarts": snapshot.restarts or 0,
             **{name: self._earlier[name] + (getattr(snapshot, name) or 0) for name in _TOTALS},
+            **(run._asdict() if self._saves_id else {}),
         }
 
     def load(self, state: Mapping[str, Any], snapshot: Snapshot) -> tuple[int, int]:
         """Gives the global step and the restart count to go on from."""
+        self._saves_id = saved_run(state) is not None
         for name in _TOTALS:
             self._earlier[name] = state.get(name, 0) - (getattr(snapshot, name) or 0.0)
         restarts = max(snapshot.restarts or 0, int(state.get("restarts", 0)) + 1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 from time import perf_counter, sleep
@@ -14,6 +13,7 @@ from torch import nn
 from otel_train.core import events, launch, messages
 from otel_train.core.facts import FactSheet
 from otel_train.core.faults import Faults
+from otel_train.core.interruptions import tolerating
 from otel_train.core.patches import Patch
 from otel_train.core.records import Facts, Layout, Progress, Record
 from otel_train.core.settings import Settings
@@ -151,15 +151,14 @@ class Session:
     def catch_up(self, final: bool = False) -> None:
         """Take in what has happened in compiled code and on the device."""
         recorder = self.probe.recorder
-        if recorder.arrive().trains and recorder.captured is None:
-            deadline = perf_counter() + _LAST_VALUES_SECONDS
-            while (clock := recorder.clock) and not clock.poll(0.1) and final:
-                if perf_counter() > deadline:
-                    break
-                sleep(0.002)
+        may_poll = recorder.arrive().trains and recorder.captured is None
+        deadline = perf_counter() + _LAST_VALUES_SECONDS
+        while (clock := recorder.clock) and not (clock.poll(0.1) if may_poll else clock.refresh()):
+            if not final or perf_counter() > deadline:
+                break
+            sleep(0.002)
+        if may_poll:
             self.read_memory()
-        elif recorder.clock is not None:
-            recorder.clock.refresh()
 
     def read_memory(self) -> None:
         with self._faults.shield("device", "reading the allocator's statistics"):
@@ -172,7 +171,7 @@ class Session:
         probe = self.probe
         if not probe.updates and not probe.forwards.backwards.arrivals:
             probe.discovery.locate()
-            with contextlib.suppress(Exception):  # the script may be changing the model just now
+            with tolerating(Exception):  # the script may be changing the model just now
                 probe.discovery.settle_early()
         if (clock := probe.recorder.clock) is not None:
             clock.refresh()

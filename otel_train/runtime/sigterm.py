@@ -1,67 +1,79 @@
 """Has SIGTERM leave a mark in a file, and then end the process as it would have.
 
 A Python handler would not run while the main thread is blocked in a collective, and the rank would
-no longer die. faulthandler's is C code that needs no GIL. It has one place for each signal, so we
-take that only while nothing else handles SIGTERM, and give it up when the script asks for it.
+no longer die. Ours writes the mark, puts the default action back and raises the signal again. It
+never touches the interpreter, so it is safe at any moment and on any thread.
 """
 
 from __future__ import annotations
 
-import faulthandler
-import functools
+import ctypes
+import mmap
+import os
 import signal
-from typing import Any
 
-from otel_train.runtime import signals
+from otel_train.export.rank_files import SIGTERM_MARK
+from otel_train.runtime.native_calls import NativeCalls, libc, new_page
+
+_NO_FILE = -1
+_DEFAULT_ACTION = 0
+
+
+def _current_handler() -> int | None:
+    """Its address, or None for the default. `signal.getsignal` knows only of Python's own."""
+    action = (ctypes.c_void_p * 64)()  # larger than a `struct sigaction`, which begins with it
+    libc.sigaction(signal.SIGTERM, None, action)
+    address: int | None = action[0]
+    return address
+
+
+def _new_handler() -> NativeCalls:
+    mark = new_page(SIGTERM_MARK)
+    handler = NativeCalls(
+        (libc.write, _NO_FILE, mark, len(SIGTERM_MARK)),
+        (libc.signal, signal.SIGTERM, _DEFAULT_ACTION, 0),
+        (libc["raise"], signal.SIGTERM, 0, 0),
+    )
+    # A forked child has the handler until Python has run there, but then has no mark to write.
+    libc.madvise(ctypes.c_void_p(mark), mmap.PAGESIZE, mmap.MADV_DONTFORK)
+    return handler
 
 
 class SigtermMarker:
+    """Marks the file of the oldest open run, and only while nothing else handles SIGTERM."""
+
     def __init__(self) -> None:
         self._descriptors: list[int] = []
-        self._handler: int | None = None  # faulthandler's, while it is registered for us
-        self._register = faulthandler.register
+        self._handler: NativeCalls | None = None
 
     def add(self, descriptor: int) -> None:
+        """Raises OSError where no mark can be had."""
+        if self._handler is None:
+            self._handler = _new_handler()
         self._descriptors.append(descriptor)
-        self._take()
+        self._update()
 
     def remove(self, descriptor: int) -> None:
         if descriptor in self._descriptors:
-            if self._descriptors[0] == descriptor:
-                self._give_up()
             self._descriptors.remove(descriptor)
-            self._take()
+            self._update()
 
     def forget(self) -> None:
         """In a forked child, whose end says nothing of the rank's."""
         self._descriptors.clear()
-        self._give_up()
+        self._update()
+        self._handler = None
 
-    def _take(self) -> None:
-        is_taken = self._handler is not None or signals.handler_of(signal.SIGTERM) is not None
-        if is_taken or not self._descriptors:
+    def _update(self) -> None:
+        if (handler := self._handler) is None:
             return
-        register = self._register = faulthandler.register
-        # Only the receiving thread's stack, though a native thread has none and so leaves no mark.
-        # Dumping threads that are still running often turns SIGTERM into a segmentation fault.
-        register(signal.SIGTERM, self._descriptors[0], False, chain=True)
-        self._handler = signals.handler_of(signal.SIGTERM)
-
-        @functools.wraps(register)
-        def register_for_script(signum: int, *args: Any, **kwargs: Any) -> None:
-            if signum == signal.SIGTERM:
-                self._give_up()
-            register(signum, *args, **kwargs)
-
-        faulthandler.register = register_for_script
-
-    def _give_up(self) -> None:
-        if self._handler is None:
-            return
-        ours, self._handler = self._handler, None
-        signals.unregister(signal.SIGTERM, ours)
-        if getattr(faulthandler.register, "__wrapped__", None) is self._register:
-            faulthandler.register = self._register
+        # A later handler may pass the signal on to ours, even after the last run has closed.
+        handler.rows[0][0] = self._descriptors[0] if self._descriptors else _NO_FILE
+        # The default action does nothing to a container's first process, which so needs no mark.
+        is_wanted = bool(self._descriptors) and os.getpid() != 1
+        if _current_handler() in (None, handler.address):
+            address = handler.address if is_wanted else _DEFAULT_ACTION
+            libc.signal(signal.SIGTERM, ctypes.c_void_p(address))
 
 
 sigterm_marker = SigtermMarker()

@@ -6,12 +6,14 @@ import contextlib
 import threading
 import time
 from collections import deque
+from functools import partial
 from typing import Any
 
 from otel_train.core.faults import Faults
 from otel_train.core.incidents import Incident
 from otel_train.core.records import Facts
 from otel_train.core.sources import Source
+from otel_train.core.threads import start_thread
 from otel_train.sources.nvml import obstacle
 
 _WAIT_SECONDS = 2.0
@@ -69,9 +71,8 @@ class GpuErrors(Source):
         if self._has_started or not facts.on_accelerator:
             return
         self._has_started = True
-        if obstacle(facts.device, facts.gpu_uuid) is None:
-            name, arguments = "otel-train-xid", (facts.gpu_uuid,)
-            threading.Thread(target=self._run, name=name, args=arguments, daemon=True).start()
+        if facts.gpu_uuid and obstacle(facts.device, facts.gpu_uuid) is None:
+            start_thread("otel-train-xid", partial(self._run, facts.gpu_uuid))
 
     def values(self) -> dict[str, Any]:
         return {}

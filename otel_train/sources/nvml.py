@@ -11,6 +11,7 @@ from otel_train.core import messages
 from otel_train.core.faults import Faults
 from otel_train.core.records import Facts
 from otel_train.core.sources import Source
+from otel_train.core.threads import start_thread
 
 INTERVAL_SECONDS = 2.0
 # A driver call may block for good. A reading this old is withdrawn.
@@ -83,7 +84,7 @@ class GpuWatch:
         self._last_totals: dict[str, float] = {}
         self._asked_at: float | None = None
         self._stopping = threading.Event()
-        threading.Thread(target=self._run, name="otel-train-nvml", daemon=True).start()
+        start_thread("otel-train-nvml", self._run)
 
     def values(self) -> dict[str, Any]:
         oldest = time.monotonic() - STALE_SECONDS

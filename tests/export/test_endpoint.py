@@ -11,8 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 import otel_train
-from otel_train.export import node as node_export
-from otel_train.export import rank_files
+from otel_train.export import helper_process, rank_files
 from otel_train.export import scrape as serving
 from tests.support import fleet
 from tests.support.models import Gpt, clean, train
@@ -71,7 +70,7 @@ def test_where_no_endpoint_can_be_started_the_rank_serves(node, monkeypatch, fau
     if fault == "no interpreter":
         monkeypatch.setattr(sys, "executable", "/nonexistent/python")
     else:
-        monkeypatch.setattr(node_export, "_BOOTSTRAP", "raise SystemExit")
+        monkeypatch.setattr(helper_process, "_BOOTSTRAP", "raise SystemExit")
     model = Gpt()
     otel_train.instrument(model, linger=0)
     train(model, 2)

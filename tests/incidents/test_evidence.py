@@ -198,7 +198,7 @@ def test_a_silent_rank_is_looked_into_from_outside_and_goes_on_unharmed(node):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize("cause", ["gil", "stopped"])
-def test_a_rank_is_called_suspended_only_if_it_stays_so(cause, tmp_path):
+def test_a_rank_is_called_suspended_only_if_it_stays_so(cause):
     """A sampling profiler stops a process for an instant, many times a second."""
     waking = "import time\nwhile True: time.sleep(0.005)"  # as a thread that waits for the GIL does
     rank = psutil.Popen([sys.executable, "-c", waking])
@@ -209,7 +209,7 @@ def test_a_rank_is_called_suspended_only_if_it_stays_so(cause, tmp_path):
 
     try:
         contact = Contact(rank.pid, pid_namespace(), signal_thread=rank.pid)
-        silence = Silence(contact, tmp_path / "rank.stacks")
+        silence = Silence(contact)
         let_it_wake()
         rank.suspend()
         eventually(lambda: rank.status() == psutil.STATUS_STOPPED)
@@ -249,7 +249,7 @@ def test_a_rank_that_its_cgroup_kills_is_said_to_have_been(node, monkeypatch):
         from otel_train.export import incident_files as files, rank_files
         file = rank_files.RankFile(pathlib.Path(sys.argv[1]))
         file.write(Snapshot({"run_id": "r", "rank": "0"}, global_step=7, phase="data"))
-        file.path.with_suffix(files.STACKS).touch()
+        file.path.with_suffix(files.HEARTBEAT).touch()
         contact = files.Contact(os.getpid(), files.pid_namespace())
         files.write_incidents(file.path, contact, [], None)
         print("ready", flush=True)

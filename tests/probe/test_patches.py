@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import otel_train
 from otel_train.probe import patching
-from otel_train.probe.redirect import redirect
+from otel_train.probe.like_importlib_bootstrap.redirect import redirect
 from otel_train.runtime.patches import all_patches, probe_patches
 from tests.support.models import Gpt, clean, ids, loss_of, sgd, train
 from tests.support.trial import trial
@@ -39,7 +39,9 @@ def targets():
 def stored(owner, name):
     found = inspect.getattr_static(owner, name)
     code, attributes = getattr(found, "__code__", None), dict(getattr(found, "__dict__", {}))
-    return id(found), name in vars(owner), code, attributes, len(vars(owner))
+    # A copy of a wrapped function's code goes on needing the global that it calls.
+    names = [name for name in vars(owner) if not name.startswith("_otel_train_")]
+    return id(found), name in vars(owner), code, attributes, len(names)
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import tempfile
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import IO
@@ -77,7 +78,8 @@ def to_openmetrics(sources: Sequence[Source], output: IO[str], reader: SegmentRe
                 raise LogError(f"{other} and {source.folder} hold the same run id; export one")
             recorded, watch = Recorded(), LifetimeWatch(source)
             for rank in source.ranks:
-                for at, snapshot in snapshots(watch.rows(rank, reader), interval):
+                for at, logged in snapshots(watch.rows(rank, reader), interval):
+                    snapshot = replace(logged, labels={**logged.labels, "run_id": run_id})
                     for metric in METRICS:
                         for labels, value in points(metric, snapshot):
                             own = tuple({**snapshot.labels, **labels}.items())

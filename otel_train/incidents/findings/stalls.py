@@ -76,6 +76,8 @@ class Hang:
         elif evidence.get("silent") == "gil":
             sentence = f"{who} {been} {where}, with the GIL held."
             advice = f"`py-spy dump --native --pid {stall.pid}` shows the native call."
+            if why_not := evidence.get("why_no_stack"):
+                advice = f"Its line is not known, since {why_not}. {advice}"
         elif evidence.get("silent"):
             sentence = f"{who} {been} silent for {self._length}, as when a call holds the GIL."
         elif evidence.get("behind") == "device":

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-import weakref
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from otel_train.core.events import Forward, Scalar
+from otel_train.core.weak import WeakIdentityMap
 from otel_train.probe.analysis import block_masks
 from otel_train.probe.analysis.batches import Inputs, is_integral
 from otel_train.probe.analysis.tokens import Shape
@@ -27,7 +27,7 @@ _POSITIONS = ("position_ids", "positions")
 _BOUNDS = ("cu_seq_lens_q", "cu_seqlens", "cu_seqlens_q", "cu_seq_q")
 
 # A script often makes one BlockMask for the whole run.
-_spans_of_masks: weakref.WeakKeyDictionary[Any, tuple[Scalar, ...]] = weakref.WeakKeyDictionary()
+_spans_of_masks: WeakIdentityMap[Any, tuple[Scalar, ...]] = WeakIdentityMap()
 
 
 def has_values(inputs: Inputs) -> bool:

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
 
 from otel_train.core import events
+from otel_train.core.weak import WeakIdentitySet
 
 
 class UnscaledGradients:
     """The optimizers that a scaler has unscaled since it began its present round."""
 
     def __init__(self) -> None:
-        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._optimizers: WeakIdentitySet[Any] = WeakIdentitySet()
         self._is_whole_model = False
 
     def add(self, optimizer: Any, *, is_whole_model: bool) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from otel_train.core.weak import WeakIdentitySet
 from otel_train.probe.analysis.structure import adapted, unwrap
 from otel_train.probe.compat import private, stack
 
@@ -38,7 +39,7 @@ class ModelReference:
 class Ownership:
     def __init__(self, modules: list[nn.Module]) -> None:
         self.references = [ModelReference(unwrap(module)) for module in modules]
-        self._outer = weakref.WeakSet(modules)
+        self._outer = WeakIdentitySet(modules)
         # Where each parameter is held, by its id. A strong reference to one would keep it alive,
         # and a weak one would make `model.to()` fail wherever that swaps tensors.
         self._holders: dict[int, tuple[weakref.ref[nn.Module], str | None]] = {}

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import threading
 from typing import Any
 
 import torch
+
+from otel_train.core.interruptions import tolerating
 
 _ANSWER_SECONDS = 1.5
 _MAX_COLLECTIVES = 8
@@ -30,7 +31,7 @@ class FlightRecorder:
         answers: list[list[dict[str, Any]]] = []
 
         def ask() -> None:
-            with contextlib.suppress(KeyError, RuntimeError, TypeError, ValueError):
+            with tolerating(KeyError, RuntimeError, TypeError, ValueError):
                 answers.append(_read())
 
         self._thread = threading.Thread(target=ask, name="otel-train-collectives", daemon=True)

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from otel_train.core.interruptions import pass_on_interruption
 from otel_train.probe.compat import stack
 
 missing: list[str] = []
@@ -305,6 +306,7 @@ def sequence_number(group: Any) -> int | None:
     try:
         return int(group._get_sequence_number_for_group())
     except (AttributeError, RuntimeError):  # a backend that keeps no count
+        pass_on_interruption()
         return None
 
 

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 
 from otel_train.core.events import Mark, Time
+from otel_train.core.interruptions import pass_on_interruption, tolerating
+from otel_train.core.threads import start_thread
 from otel_train.probe.device.backend import Device
 from otel_train.probe.device.event_readers import EventReader, RuntimeReader, TorchReader
 
@@ -48,9 +50,9 @@ class DeviceClock:
         self._asked, self._answered = threading.Event(), threading.Event()
         self._reader: EventReader = TorchReader()
         if device.is_nvidia:
-            with contextlib.suppress(AttributeError, RuntimeError):
+            with tolerating(AttributeError, RuntimeError):
                 self._reader = RuntimeReader(holds_gil=True)
-                threading.Thread(target=self._watch, name="otel-train-device", daemon=True).start()
+                start_thread("otel-train-device", self._watch)
                 self.asked_at = perf_counter()
 
     def follow_stream(self) -> None:
@@ -67,6 +69,7 @@ class DeviceClock:
         try:
             self._is_capturing = not self._has_stopped and self.device.capturing()
         except RuntimeError:
+            pass_on_interruption()
             self.stop()  # the device has failed, and the script's next call to it will say so
 
     def mark_within(self) -> Time:
@@ -81,6 +84,7 @@ class DeviceClock:
             mark = Mark(perf_counter(), self._free.pop() if self._free else self.device.new_event())
             mark.device_event.record(self._stream)
         except RuntimeError:
+            pass_on_interruption()
             self.stop()
             return _unanswered(Mark(perf_counter()))
         self._due.append(mark)
@@ -95,17 +99,19 @@ class DeviceClock:
                 with self.device.selected():
                     self._read(self._reader)
             except RuntimeError:
+                pass_on_interruption()
                 self.stop()
             finally:
                 self._lock.release()
         return not self._due
 
-    def refresh(self) -> None:
-        """From our other threads: have the device asked, but wait only briefly for its answer."""
+    def refresh(self) -> bool:
+        """Like `poll`, from other threads. It waits only briefly for the device's answer."""
         if self.asked_at is not None and self._due:
             self._answered.clear()
             self._asked.set()
             self._answered.wait(_ANSWER_SECONDS)
+        return not self._due
 
     def stop(self) -> None:
         """The marks that are still due get the host's time, and their steps get none."""

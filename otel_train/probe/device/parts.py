@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import weakref
 from time import perf_counter, thread_time
 
 import torch
@@ -11,6 +10,7 @@ from torch import nn
 
 from otel_train.core.memory import PartsRecord
 from otel_train.core.records import MemoryRecord
+from otel_train.core.weak import WeakIdentitySet
 from otel_train.probe.analysis.optimizers import Optimizers
 from otel_train.probe.analysis.ownership import Ownership
 from otel_train.probe.compat import sharding
@@ -52,7 +52,7 @@ class MemoryParts:
         self._activations: int | None = None
         self._gathered = 0
         self._forwards_changed = False
-        self._units: weakref.WeakSet[nn.Module] | None = None
+        self._units: WeakIdentitySet[nn.Module] | None = None
         # Of the step being measured: the bytes as a forward began, what the forwards since the
         # last backward have added, and the most of that so far.
         self._began_with: int | None = None
@@ -173,7 +173,7 @@ class MemoryParts:
         """Whole parameters that FSDP has gathered are neither activations nor this rank's shard."""
         if self._units is None:
             modules = (m for model in self._ownership.wrapped_models() for m in model.modules())
-            self._units = weakref.WeakSet(filter(sharding.is_fsdp_unit, modules))
+            self._units = WeakIdentitySet(filter(sharding.is_fsdp_unit, modules))
         device = self._memory.device
         return bytes_on(device, sharding.gathered_parameters(self._units), {}) if device else 0
 

@@ -21,7 +21,7 @@ from otel_train.probe.compiled import CompiledEventQueue
 
 
 class Callbacks(NamedTuple):
-    """Each is given the hooks' subject first, and never raises."""
+    """Each is given the hooks' subject first, and raises no error of ours."""
 
     begin: Callable[[Any, Args, Kwargs], object]
     end: Callable[[Any, Any], object]

@@ -7,7 +7,6 @@ computes on, or another one, which that stream or the host later waits for.
 from __future__ import annotations
 
 import re
-import weakref
 from collections import Counter
 from typing import Any
 
@@ -17,6 +16,7 @@ import torch.distributed as dist
 from otel_train.core import events
 from otel_train.core.events import Mark, Time
 from otel_train.core.patches import Args, Kwargs, Patch, Wrap, argument
+from otel_train.core.weak import WeakIdentityMap
 from otel_train.probe.analysis.layout import meshes
 from otel_train.probe.analysis.layout.evidence import Evidence
 from otel_train.probe.compat import private
@@ -39,7 +39,7 @@ class CollectiveHooks:
         self._queued: Counter[int] = Counter()
         self._awaited: Counter[int] = Counter()
         # The stream that an event was recorded on, and that stream's count at the time.
-        self._events: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
+        self._events: WeakIdentityMap[Any, tuple[int, int]] = WeakIdentityMap()
         self._ddp_groups: list[meshes.Group] = []
         self._follows_backward = False
         on_last = probe.patcher.guard(self._begin_wait, patch=PATCH)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
 
 from otel_train.core import events
 from otel_train.core.events import Event
 from otel_train.core.patches import RAISED, Args, Kwargs, Patch, Wrap
+from otel_train.core.weak import WeakIdentityMap
 from otel_train.probe.compat import private
 from otel_train.probe.probe import Probe
 from otel_train.probe.recorder import Captured
@@ -21,8 +21,7 @@ class GraphHooks:
         self._probe = probe
         self._recorder = probe.recorder
         # Each graph's events, and whether it waits for other ranks.
-        self._graphs: weakref.WeakKeyDictionary[Any, tuple[list[Event], bool]]
-        self._graphs = weakref.WeakKeyDictionary()
+        self._graphs: WeakIdentityMap[Any, tuple[list[Event], bool]] = WeakIdentityMap()
 
     def before_capture(self, args: Args, kwargs: Kwargs) -> None:
         self._recorder.arrive()

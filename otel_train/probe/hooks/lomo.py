@@ -6,7 +6,6 @@ Optimizer that has the method is followed.
 
 from __future__ import annotations
 
-import weakref
 from types import FunctionType
 from typing import Any
 
@@ -17,6 +16,7 @@ from otel_train.core import events
 from otel_train.core.events import Update
 from otel_train.core.patches import RAISED, Args, Kwargs, Patch, Wrap, argument
 from otel_train.core.subclasses import subclasses_of
+from otel_train.core.weak import WeakIdentitySet
 from otel_train.probe.probe import Probe
 
 _MODULE = "torch.optim.optimizer"
@@ -34,7 +34,7 @@ class LomoHooks:
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
         self._recorder = probe.recorder
-        self._followed: weakref.WeakSet[type] = weakref.WeakSet()
+        self._followed: WeakIdentitySet[type] = WeakIdentitySet()
         for cls in (Optimizer, *subclasses_of(Optimizer)):
             self._follow(cls)
 

@@ -22,7 +22,7 @@ from otel_train.probe.analysis.learning_rates import rule_for
 from otel_train.probe.analysis.optimizers import Known, Role
 from otel_train.probe.analysis.step_counts import has_uncounted_steps, step_counts
 from otel_train.probe.compat import private, stack
-from otel_train.probe.patching import Listener, wrapped
+from otel_train.probe.like_importlib_bootstrap.wrappers import Listener, wrapped
 from otel_train.probe.probe import Probe
 
 # Makes a NamedTuple without its constructor, which is written in Python.

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
 
 from torch import nn
 
 from otel_train.core.patches import RAISED, Args, Kwargs, Patch, Wrap
+from otel_train.core.weak import WeakIdentityMap
 from otel_train.probe.analysis import structure
 from otel_train.probe.analysis.batches import Inputs, is_integral
 from otel_train.probe.analysis.layout import meshes
@@ -26,7 +26,7 @@ class PipelineHooks:
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
         self._report = Reporter(probe)
-        self._schedules: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        self._schedules: WeakIdentityMap[Any, bool] = WeakIdentityMap()
         self._ranks: meshes.Group | None = None
         self._running = self._evaluating = False
         probe.discovery.evidence_providers.append(self._add_evidence)

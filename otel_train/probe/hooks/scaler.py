@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from otel_train.core import events
 from otel_train.core.events import Update
 from otel_train.core.patches import RAISED, Args, Kwargs, Patch, Wrap, argument
 from otel_train.core.subclasses import subclasses_of
+from otel_train.core.weak import WeakIdentitySet
 from otel_train.probe.analysis.learning_rates import rule_for
 from otel_train.probe.analysis.optimizers import Role
 from otel_train.probe.compat import private
@@ -24,7 +24,7 @@ class ScalerHooks:
         self._probe = probe
         self._recorder = probe.recorder
         self._compiled = probe.recorder.compiled
-        self._subclasses: weakref.WeakSet[type] = weakref.WeakSet()
+        self._subclasses: WeakIdentitySet[type] = WeakIdentitySet()
         self._unscaled = probe.optimizers.unscaled
         self._has_updated = False
         probe.recorder.on_post.update(

@@ -12,7 +12,7 @@ from otel_train.probe.analysis.layout import meshes
 from otel_train.probe.analysis.layout.evidence import Evidence
 from otel_train.probe.analysis.structure import is_a
 from otel_train.probe.library import Library, Trainer
-from otel_train.probe.reporter import Reporter, saver, trainer_start
+from otel_train.probe.reporter import Reporter, saver, trainer_resume
 
 _ENGINE = "deepspeed.runtime.engine"
 
@@ -60,7 +60,7 @@ LIBRARY = Library(
             Wrap(_ENGINE, "DeepSpeedEngine.backward", _before_backward),
             Wrap(_ENGINE, "DeepSpeedEngine._take_model_step", _before_step, _after_step),
             saver(_ENGINE, "DeepSpeedEngine.save_checkpoint"),
-            trainer_start(_ENGINE, "DeepSpeedEngine.load_checkpoint"),
+            trainer_resume(_ENGINE, "DeepSpeedEngine.load_checkpoint"),
         ),
         Reporter,
         withholds=("loss", "skipped steps"),

@@ -7,7 +7,7 @@ from typing import Any
 
 from otel_train.core.patches import RAISED, Args, Kwargs, Patch, Wrap, argument
 from otel_train.probe.library import Library, Trainer
-from otel_train.probe.reporter import Reporter, saver, trainer_start
+from otel_train.probe.reporter import Reporter, saver, trainer_loop
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _TRAINERS = tuple(f"{package}.trainer.trainer" for package in _PACKAGES)
@@ -60,7 +60,7 @@ LIBRARY = Library(
         "checkpoint time from Lightning, or step, target and metrics from its Trainer",
         (
             *(saver(module, "Trainer.save_checkpoint") for module in _TRAINERS),
-            *(trainer_start(module, "Trainer.fit") for module in _TRAINERS),
+            *(trainer_loop(module, "Trainer.fit") for module in _TRAINERS),
             saver("lightning.fabric.fabric", "Fabric.save"),
             *(Wrap(module, "_LoggerConnector.log_metrics", _before_log) for module in _LOGGING),
             *(

@@ -11,7 +11,7 @@ from torch import nn
 from otel_train.core.patches import RAISED, Args, Kwargs, Patch, Wrap, argument
 from otel_train.probe.analysis.layout.evidence import Evidence
 from otel_train.probe.library import Library, Trainer
-from otel_train.probe.reporter import Reporter, trainer_start
+from otel_train.probe.reporter import Reporter, trainer_loop
 
 _ENGINE = "nanotron.parallel.pipeline_parallel.engine"
 _TRAINER = "nanotron.trainer"
@@ -50,7 +50,7 @@ LIBRARY = Library(
             Wrap(_ENGINE, "PipelineEngine.forward", _before_forward, _after_forward),
             Wrap(_TRAINER, "DistributedTrainer.training_step", _before_step, optional=True),
             Wrap("nanotron.optim.clip_grads", "clip_grad_norm", after=_after_clip),
-            trainer_start(_TRAINER, "DistributedTrainer.train"),
+            trainer_loop(_TRAINER, "DistributedTrainer.train"),
         ),
         Reporter,
         withholds=("loss",),

@@ -10,7 +10,7 @@ from typing import Any
 
 from otel_train.core.patches import Patch, Wrap
 from otel_train.probe.library import Library, Trainer
-from otel_train.probe.reporter import Reporter, trainer_start
+from otel_train.probe.reporter import Reporter, trainer_loop
 
 _LOSS = "torchtitan.components.loss"
 _TRAINER = "torchtitan.trainer"
@@ -33,7 +33,7 @@ LIBRARY = Library(
                 Wrap(_LOSS, f"{name}.__call__", _before_chunks, _after_chunks, optional=True)
                 for name in ("ChunkedLossWrapper", "ChunkedCELoss")
             ),
-            trainer_start(_TRAINER, "Trainer.train"),
+            trainer_loop(_TRAINER, "Trainer.train"),
         ),
         Reporter,
         withholds=("loss",),

@@ -7,7 +7,7 @@ from typing import Any
 
 from otel_train.core.patches import Args, Kwargs, Patch, Wrap, argument
 from otel_train.probe.library import Library, Trainer
-from otel_train.probe.reporter import Reporter, saver, trainer_start
+from otel_train.probe.reporter import Reporter, saver, trainer_loop
 
 _TRAINER = "transformers.trainer"
 # We report these ourselves, or what they are worked out from.
@@ -45,7 +45,7 @@ LIBRARY = Library(
         (
             saver("transformers.modeling_utils", "PreTrainedModel.save_pretrained"),
             saver(_TRAINER, "Trainer._save_checkpoint"),
-            trainer_start(_TRAINER, "Trainer.train"),
+            trainer_loop(_TRAINER, "Trainer.train"),
             Wrap(
                 "transformers.trainer_callback", "CallbackHandler.on_log", _before_log, _after_log
             ),

@@ -18,13 +18,23 @@ LAG_SECONDS = 10.0
 _RANKS_NAMED = 8
 
 
-def attempts_of(ranks: Iterable[list[Process]], note: Note) -> list[Attempt]:
+def in_attempts(ranks: Iterable[list[Process]]) -> list[Attempt]:
     """Oldest first, given each rank's processes in that order."""
     attempts: list[Attempt] = []
     for processes in sorted(ranks, key=len, reverse=True):
         attempts = _aligned(attempts, processes)
+    return [sorted(attempt, key=lambda process: process.rank) for attempt in attempts]
+
+
+def first_step_of(attempt: Attempt) -> int | None:
+    firsts = (process.first_step for process in attempt)
+    return min((step["global_step"] for step in firsts if step), default=None)
+
+
+def attempts_of(ranks: Iterable[list[Process]], note: Note) -> list[Attempt]:
+    """Like `in_attempts`, and it also sets the processes' clocks right."""
+    attempts = in_attempts(ranks)
     for attempt in attempts:
-        attempt.sort(key=lambda process: process.rank)
         _agree_on_time(attempt, note)
         _note_gaps(attempt, " before a restart" * (attempt is not attempts[-1]), note)
     for earlier, later in pairwise(attempts):

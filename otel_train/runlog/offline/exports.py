@@ -13,7 +13,7 @@ from otel_train.core.memory import PARTS
 from otel_train.core.timestamps import timestamp
 from otel_train.runlog.downsample import Reading
 from otel_train.runlog.offline import layers
-from otel_train.runlog.offline.history import History
+from otel_train.runlog.offline.history import Curves, History
 from otel_train.runlog.offline.table import Table
 from otel_train.runlog.rows import SAMPLED, safe_name
 from otel_train.runlog.sinks.tensorboard import EventFile
@@ -23,7 +23,7 @@ Advance = Callable[[int], object]
 _BATCH = 2000
 
 
-def _columns(history: History) -> list[tuple[Table, bool, dict[str, Any]]]:
+def _columns(history: Curves) -> list[tuple[Table, bool, dict[str, Any]]]:
     """Each table, whether it holds a custom scalar, and those of its columns that have values."""
     steps = {name: make() for name, make in history.columns().items()}
     steps |= {f"{phase}_seconds": make() for phase, make in history.phases().items()}
@@ -72,7 +72,7 @@ def _entries(
             )
 
 
-def _readings(history: History, advance: Advance) -> Iterator[Reading]:
+def _readings(history: Curves, advance: Advance) -> Iterator[Reading]:
     entries = heapq.merge(*(_entries(*group) for group in _columns(history)), key=lambda e: e[0])
     at = history.parts[0].opening["at"]
     for step, group in itertools.groupby(entries, lambda entry: entry[0]):
@@ -87,21 +87,23 @@ def _readings(history: History, advance: Advance) -> Iterator[Reading]:
 
 
 def to_csv(histories: Sequence[History], file: IO[str], advance: Advance) -> None:
+    passes = [(curves, curves is not history) for history in histories for curves in history.passes]
     names = {
         ("custom/" * custom + name): None
-        for history in histories
-        for _, custom, columns in _columns(history)
+        for curves, _ in passes
+        for _, custom, columns in _columns(curves)
         for name in columns
         if custom or name != "at"
     }
+    if any(history.abandoned for history in histories):
+        names["abandoned"] = None
     writer = csv.writer(file)
     writer.writerow(["run_id", "global_step", "time", *map(_as_text, names)])
-    for history in histories:
-        for step, at, own, custom in _readings(history, advance):
+    for curves, is_abandoned in passes:
+        for step, at, own, custom in _readings(curves, advance):
             values = own | {f"custom/{name}": value for name, value in custom.items()}
-            writer.writerow(
-                [_as_text(history.run_id), step, timestamp(at), *map(values.get, names)]
-            )
+            values["abandoned"] = int(is_abandoned)
+            writer.writerow([_as_text(curves.run_id), step, timestamp(at), *map(values.get, names)])
 
 
 def _as_text(cell: str) -> str:
@@ -109,10 +111,18 @@ def _as_text(cell: str) -> str:
     return "'" + cell if cell.lstrip()[:1] in ("=", "+", "-", "@") else cell
 
 
+def _named(histories: Sequence[History]) -> Iterator[tuple[str, Curves]]:
+    """For outputs that hold one value for each step, where an abandoned pass is a run apart."""
+    for history in histories:
+        for number, curves in enumerate(history.abandoned, 1):
+            yield f"{history.run_id}-abandoned-{number}", curves
+        yield history.run_id, history
+
+
 def to_tensorboard(histories: Sequence[History], folder: Path, advance: Advance) -> None:
     taken: list[str] = []
-    for history in histories:
-        name = safe_name(history.run_id)
+    for title, history in _named(histories):
+        name = safe_name(title)
         file = EventFile(folder / (f"{name}-{taken.count(name) + 1}" if name in taken else name))
         taken.append(name)
         readings = _readings(history, advance)
@@ -123,9 +133,10 @@ def to_tensorboard(histories: Sequence[History], folder: Path, advance: Advance)
 def to_wandb(histories: Sequence[History], folder: Path, advance: Advance) -> None:
     import wandb
 
-    for history in histories:
+    for title, history in _named(histories):
+        opening = {**history.opening, "labels": {**history.opening["labels"], "run_id": title}}
         # No output or metrics of this machine, which did not train.
         settings = wandb.Settings(console="off", silent=True, x_disable_stats=True)
-        run = OwnRun(history.opening, {"dir": str(folder), "settings": settings})
+        run = OwnRun(opening, {"dir": str(folder), "settings": settings})
         run.write(_readings(history, advance))
         run.finish(history.state or "lost")

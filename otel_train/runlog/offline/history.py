@@ -7,12 +7,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from otel_train.core.rates import rates
 from otel_train.runlog.offline import layers
+from otel_train.runlog.offline.attempts import Attempt, first_step_of
 from otel_train.runlog.offline.lifetime import LifetimeWatch
 from otel_train.runlog.offline.memory import FullestRank
 from otel_train.runlog.offline.parser import count, number
@@ -67,27 +69,24 @@ class Part:
             self.state = str(row.get("state"))
 
 
-class History:
-    def __init__(self, source: Source, reader: SegmentReader) -> None:
-        self.source = source
-        self.run_id = source.run_id
+class Curves:
+    """The values by step, from one start at step 1 through all the resumes that followed it."""
+
+    def __init__(self, run_id: str) -> None:
+        self.run_id = run_id
         self.steps = Table(highest=("loss", "grad_norm", "skipped"))
         self.samples = Table(highest=SAMPLED)
         self.layers = Table()
         self.memory = FullestRank()
         self.custom: dict[str, Table] = defaultdict(Table)
         self.later_rates: dict[str, Table] = defaultdict(Table)
-        numbers = {process: n for n, attempt in enumerate(source.attempts) for process in attempt}
-        parts: dict[Process, Part] = {}
-        watch = LifetimeWatch(source)
-        for rank in source.ranks:
-            own = self._read(watch.rows(rank, reader), [numbers[process] for process in rank])
-            parts.update(zip(rank, own, strict=True))
-        self.attempts = [[parts[process] for process in attempt] for attempt in source.attempts]
         # Of each attempt, the process that has got furthest.
-        self.parts = [max(attempt, key=lambda part: part.steps) for attempt in self.attempts]
-        self.opening = self.parts[-1].opening
-        self.lifetime = watch.finish()
+        self.parts: list[Part] = []
+        self.attempts: list[list[Part]] = []
+
+    @property
+    def opening(self) -> Row:
+        return self.parts[-1].opening
 
     @property
     def state(self) -> str | None:
@@ -98,7 +97,8 @@ class History:
                 return state
         return "finished" if states == {"finished"} else None
 
-    def _read(self, rows: Iterator[Row], attempts: list[int]) -> list[Part]:
+    def add_rank(self, rows: Iterator[Row], attempts: list[int]) -> list[Part]:
+        """`attempts` has the number of each process that the rows are of."""
         parts: list[Part] = []
         tables: dict[Table, RankRows] = defaultdict(RankRows)
         for chunk in _chunks(rows):
@@ -179,6 +179,49 @@ class History:
         """Each phase's seconds since the step before, as the mean over ranks."""
         names = [name for name in self.steps.names if name.startswith(_PHASE)]
         return {name.removeprefix(_PHASE): partial(self.steps.per_rank, name) for name in names}
+
+
+class History(Curves):
+    """A whole run. Its own curves are those since it last started over from step 1."""
+
+    def __init__(self, source: Source, reader: SegmentReader) -> None:
+        super().__init__(source.run_id)
+        self.source = source
+        passes = _passes(source.attempts)
+        # No checkpoint ties their steps to the later ones, which so do not replace them.
+        self.abandoned = [Curves(source.run_id) for _ in passes[1:]]
+        numbers = {process: n for n, attempt in enumerate(source.attempts) for process in attempt}
+        parts: dict[Process, Part] = {}
+        watch = LifetimeWatch(source)
+        all_curves = list(zip(self.passes, passes, strict=True))
+        for rank in source.ranks:
+            for curves, own in all_curves:
+                if processes := [process for process in rank if numbers[process] in own]:
+                    rows = watch.rows(processes, reader)
+                    read = curves.add_rank(rows, [numbers[process] for process in processes])
+                    parts.update(zip(processes, read, strict=True))
+        for curves, own in all_curves:
+            curves.attempts = [[parts[process] for process in source.attempts[n]] for n in own]
+            curves.parts = [
+                max(attempt, key=lambda part: part.steps) for attempt in curves.attempts
+            ]
+        self.lifetime = watch.finish()
+
+    @property
+    def passes(self) -> list[Curves]:
+        """Oldest first."""
+        return [*self.abandoned, self]
+
+    @property
+    def all_parts(self) -> list[Part]:
+        return [part for curves in self.passes for part in curves.parts]
+
+
+def _passes(attempts: list[Attempt]) -> list[range]:
+    """The attempts' numbers, cut wherever the run has started over from step 1."""
+    firsts = [(n, step) for n, a in enumerate(attempts) if (step := first_step_of(a)) is not None]
+    cuts = [0, *(number for number, step in firsts[1:] if step == 1), len(attempts)]
+    return [range(*bounds) for bounds in pairwise(cuts)]
 
 
 def _chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import islice
 
@@ -72,7 +73,10 @@ class Process:
         previous: Row | None = None
         is_mixed = has_ended = False
         jump = 0.0
-        for row in self._distinct(reader):
+        rows = self._distinct(reader)
+        if _counted_trainers_apart(self.opening) and not may_be_mixed:
+            rows = _counted_on(rows)
+        for row in rows:
             row["at"] += offset
             if row["type"] == "step":
                 if previous is not None:
@@ -124,6 +128,25 @@ class Process:
                     yield row
 
 
+def _counted_trainers_apart(opening: Row) -> bool:
+    """Releases before 0.3 gave each trainer's first step the number 1."""
+    versions = opening.get("versions")
+    version = versions.get("otel_train") if isinstance(versions, dict) else None
+    return str(version).startswith(("0.1.", "0.2."))
+
+
+def _counted_on(rows: Iterator[Row]) -> Iterator[Row]:
+    """With each later trainer's steps numbered on from the last, so that none replaces another."""
+    base = last = 0
+    for row in rows:
+        if (step := count(row.get("global_step"))) is not None:
+            if row["type"] == "step":
+                base = last if step == 1 else base
+                last = base + step
+            row["global_step"] = base + step
+        yield row
+
+
 def _jump(previous: Row, step: Row) -> float:
     """By how much the wall clock has moved against the durations, which do not follow it."""
     passed: float = step["at"] - previous["at"]
@@ -134,8 +157,15 @@ def _jump(previous: Row, step: Row) -> float:
     return passed - timed if passed < 0 or (is_next and passed - timed > _JUMP_SECONDS) else 0.0
 
 
-def in_order(processes: list[Process], note: Callable[[str], object]) -> list[Process]:
-    """A rank's processes, oldest first. `processes` are in the order of their files."""
+def by_rank(processes: list[Process], note: Callable[[str], object]) -> list[list[Process]]:
+    """Each rank's processes, oldest first. They are given in the order of their files."""
+    found = defaultdict(list)
+    for process in processes:
+        found[process.rank].append(process)
+    return [_in_order(found[rank], note) for rank in sorted(found)]
+
+
+def _in_order(processes: list[Process], note: Callable[[str], object]) -> list[Process]:
     ordered: list[Process] = []
     for process in processes:
         place = len(ordered)

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from otel_train.runlog.offline.attempts import attempts_of
 from otel_train.runlog.offline.parser import Listener, LogError, count, lines, parse
-from otel_train.runlog.offline.processes import Process, in_order
+from otel_train.runlog.offline.processes import Process, by_rank
+from otel_train.runlog.offline.reruns import separate_runs
 from otel_train.runlog.offline.segments import Segment, name_bad_lines, segments_of
 
 _NAME = re.compile(r"rank-(\d+)\.jsonl(\.gz)?", re.ASCII)
@@ -20,19 +21,16 @@ class Source:
     """One run's logs."""
 
     def __init__(
-        self, folder: Path, processes: list[Process], warn: Callable[[str], object]
+        self, run_id: str, folder: Path, processes: list[Process], warn: Callable[[str], object]
     ) -> None:
         self.folder = folder
-        self.run_id: str = processes[0].opening["labels"]["run_id"]
+        self.run_id = run_id
         self.files = {segment.path for process in processes for segment in process.segments}
         self.lines = sum(segment.length + 1 for p in processes for segment in p.segments)
         # What is odd about the logs, and what that does to the result.
         self.notes: list[str] = []
         self._warn = warn
-        by_rank = defaultdict(list)
-        for process in processes:
-            by_rank[process.rank].append(process)
-        self.ranks = [in_order(by_rank[rank], self.note) for rank in sorted(by_rank)]
+        self.ranks = by_rank(processes, self.note)
         self.attempts = attempts_of(self.ranks, self.note)
 
     def note(self, sentence: str) -> None:
@@ -113,7 +111,10 @@ def find_runs(files: Sequence[Path], listener: Listener, *, lenient: bool = Fals
                 f"{' and '.join(map(str, runs))} hold different logs of the run id {run_id}, so "
                 "they are read as separate runs. If one is a restart, join them with `cat`."
             )
-        sources += [Source(folder, processes, listener.warn) for folder, processes in runs.items()]
+        for folder, processes in runs.items():
+            for number, own in enumerate(separate_runs(processes), 1):
+                name = run_id if number == 1 else f"{run_id}#{number}"
+                sources.append(Source(name, folder, own, listener.warn))
     return sources
 
 

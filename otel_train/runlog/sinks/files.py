@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import json
 import os
@@ -27,7 +28,7 @@ class LogFile:
         self.path = path
         self._source = source
         self._opening = b""
-        self._has_opened = False
+        self._has_opened = self._made_file = False
         self._unwritten = bytearray()
 
     def write(self, rows: list[Row]) -> None:
@@ -42,7 +43,7 @@ class LogFile:
             if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
                 file.write(b"\n")  # after a torn line
             if not (self._has_opened and size):
-                opening = self._opening
+                opening, self._made_file = self._opening, not size
                 while opening:
                     opening = opening[file.write(opening) :]
                 self._has_opened = True
@@ -53,6 +54,13 @@ class LogFile:
                 del self._unwritten[:whole]
                 if whole < count:
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self.path))
+
+    def take_back(self) -> None:
+        """Delete the file if it holds this process's rows alone, and then its folder if empty."""
+        if self._made_file:
+            with contextlib.suppress(OSError):
+                self.path.unlink()
+                self.path.parent.rmdir()
 
 
 def _lines(rows: list[Row]) -> bytes:

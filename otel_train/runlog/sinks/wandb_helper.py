@@ -27,7 +27,8 @@ from otel_train.runlog.sinks.wandb_resume import resume
 ORPHAN_SECONDS = 120.0
 
 _BOOTSTRAP = """\
-import json, sys
+import json, signal, sys
+signal.pthread_sigmask(signal.SIG_SETMASK, ())
 sys.path[:] = json.loads(sys.argv[1])
 from otel_train.runlog.sinks.wandb_helper import main
 main(int(sys.argv[2]), float(sys.argv[3]))

@@ -24,11 +24,9 @@ class _Installation:
         self._imports = ImportWatcher()
         self._imports.when_imported("torch", self._faults.guard("capture", self._start))
         # From the start, so that `sys.exit(main())` finds the wrapper.
+        self._exit_listener = ending.ExitListener()
         if "exit" not in disabled_patches():
-            ending.exit_listeners.add(self._ignore)
-
-    def _ignore(self, _: BaseException) -> None:
-        """The runs listen for themselves."""
+            ending.exit_listeners.add(self._exit_listener)
 
     def _start(self, _: ModuleType) -> None:
         from otel_train.runtime.automatic.chooser import Chooser
@@ -37,7 +35,7 @@ class _Installation:
 
     def remove(self) -> None:
         self._imports.cancel()
-        ending.exit_listeners.remove(self._ignore)
+        ending.exit_listeners.remove(self._exit_listener)
         if self._chooser is not None:
             self._chooser.close()
 

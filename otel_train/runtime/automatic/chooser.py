@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 import otel_train
 from otel_train.core.faults import Faults
 from otel_train.core.patches import RAISED, Args, Patch, Wrap
+from otel_train.core.weak import WeakIdentitySet
 from otel_train.probe.analysis import structure
 from otel_train.probe.patching import Patcher
 from otel_train.runtime.automatic.candidates import models_of, size_of
@@ -26,7 +27,7 @@ class Chooser:
         self._patcher = Patcher(faults)
         self._run: otel_train.Run | None = None
         self._model: Callable[[], nn.Module | None] = lambda: None
-        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._optimizers: WeakIdentitySet[Optimizer] = WeakIdentitySet()
         self._patcher.install(PATCH, self)
 
     def _is_ours_to_choose(self) -> bool:

@@ -183,7 +183,8 @@ groups:
       7 * group by (namespace, run_id${keepLabels}) (run:train_end_timestamp_seconds:open{state=~"failed|lost"})
       or 6 * group by (namespace, run_id${keepLabels}) (run:train_run_info:newest and on (namespace, run_id${keepLabels}) run:train_last_step_timestamp_seconds:max unless on (namespace, run_id${keepLabels}) run:train_ranks:complete unless on (namespace, run_id${keepLabels}) run:train_end_timestamp_seconds:open{state="finished"})
       or 5 * group by (namespace, run_id${keepLabels}) ((run:train_idle_seconds:current > ${pausedStallSeconds} or (run:train_idle_seconds:current > ${stallSeconds} unless on (namespace, run_id${keepLabels}) max_over_time(run:train_phase_active:paused[${stallSeconds}s])))
-          unless run:train_idle_seconds:current < ${stallSteps} * run:train_step_max_duration_seconds:max)
+          unless run:train_idle_seconds:current < ${stallSteps} * run:train_step_max_duration_seconds:max
+          unless run:train_global_step:max == run:train_target_steps:max)
       or 2 * group by (namespace, run_id${keepLabels}) (run:train_phase_active:paused{phase="startup"})
       or 4 * group by (namespace, run_id${keepLabels}) (run:train_phase_active:paused)
       or 3 * group by (namespace, run_id${keepLabels}) (run:train_ranks:count{state="running"})

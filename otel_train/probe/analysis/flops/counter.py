@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from otel_train.core import messages
+from otel_train.core.interruptions import pass_on_interruption
 from otel_train.core.patches import Args, Kwargs
 from otel_train.core.work import Precision, Term, Uncountable, Work
 from otel_train.probe.analysis import structure
@@ -92,6 +93,7 @@ class Counter(TorchFunctionMode):
             except Uncountable as reason:
                 self.failure = self.failure or str(reason)
             except Exception as error:
+                pass_on_interruption()
                 name, cause = getattr(func, "__name__", "an operator"), messages.describe(error)
                 self.failure = self.failure or f"{name} was called in an unknown way ({cause})"
         return result

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from otel_train.core import messages
+from otel_train.core.interruptions import pass_on_interruption
 from otel_train.core.patches import Args, Kwargs
 from otel_train.core.work import Precision, Uncountable, Work
 from otel_train.probe.analysis import structure
@@ -126,6 +127,7 @@ class _Builder:
         try:
             twin = copy.copy(value)
         except Exception:
+            pass_on_interruption()
             return value  # a process group, a file or a lock
         if twin is not value:
             self._copies[id(value)] = twin
@@ -174,6 +176,7 @@ def count(
     except Uncountable:
         raise
     except Exception as error:
+        pass_on_interruption()
         reason = f"its forward does not run on fake tensors ({messages.describe(error)})"
         raise Failed(reason, counter, branches_on_data=counter.branches_on_data) from None
     if (problem := counter.problem()) is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from otel_train.core.interruptions import pass_on_interruption
 from otel_train.core.sources import Source
 from otel_train.probe.analysis.layout import meshes
 from otel_train.probe.analysis.layout.discovery import Discovery
@@ -23,6 +24,7 @@ class CollectiveCounts(Source):
                 if name not in self._members:
                     self._members[name] = frozenset(meshes.ranks_of(group))
             except (KeyError, RuntimeError, ValueError):
+                pass_on_interruption()
                 continue  # it is being made or destroyed
             is_pipeline = self._members[name] in self._discovery.pipeline_groups
             if not is_pipeline and (count := private.sequence_number(group)) is not None:

@@ -10,7 +10,7 @@ from otel_train.runlog.offline.history import Column, History
 
 _WORDS = {"startup": "start-up", "data": "waiting for data", "checkpoint": "checkpoints"}
 _WORDS |= {"optimizer": "the optimizer", "other": "the rest of the loop", "generate": "generation"}
-_WORDS |= {"down": "downtime", "stall": "stalls", "idle": "the time between cells"}
+_WORDS |= {"down": "downtime", "stall": "stalls", "idle": "the time between cells or trainers"}
 _ENDS = {"finished": "finished", "failed": "failed", "stopped": "was stopped"}
 _ENDS |= {"lost": "was killed"}
 _MISSING = {
@@ -92,8 +92,10 @@ def sentences(history: History) -> list[str]:
         said.append(f"Steps took {sum(inside.values()):.0%} of that time: {parts}.")
     if parts := _listed(outside):
         said.append(f"{'The rest' if _listed(inside) else 'The time'} went to {parts}.")
-    if restarts := len(history.parts) - 1:
-        repeated = max(sum(part.steps for part in history.parts) - len(history.steps.steps), 0)
+    if restarts := len(history.all_parts) - 1:
+        repeated = max(sum(part.steps for part in history.all_parts) - len(history.steps.steps), 0)
         times = "once" if restarts == 1 else f"{restarts} times"
         said.append(f"It restarted {times} and repeated {formats.count(repeated, 'step')}.")
+    if history.abandoned:
+        said.append("It started over from step 1. The plots show the earlier steps as abandoned.")
     return said + (_results(history) if len(history.steps.steps) else [])

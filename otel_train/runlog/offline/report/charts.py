@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from otel_train.core.records import PHASES
-from otel_train.runlog.offline.history import Column, History
+from otel_train.runlog.offline.history import Column, Curves
 from otel_train.runlog.offline.report.marks import Mark, placed
 from otel_train.runlog.offline.report.thinning import extremes, means
 from otel_train.runlog.offline.table import Steps, Table
@@ -66,9 +66,7 @@ def _label(text: str) -> str:
 
 
 class Charts:
-    def __init__(
-        self, runs: Sequence[tuple[str, History]], marks: Sequence[Sequence[Mark]]
-    ) -> None:
+    def __init__(self, runs: Sequence[tuple[str, Curves]], marks: Sequence[Sequence[Mark]]) -> None:
         """`marks` holds each run's."""
         self._runs = runs
         self._marks = marks
@@ -76,7 +74,7 @@ class Charts:
         lines = sum(20 + min(len(history.custom), MAX_SCALARS) for _, history in runs)
         self._buckets = max(min(_ALL_BUCKETS // lines, _MAX_BUCKETS), 8)
 
-    def _each(self, chart: Chart) -> Iterator[tuple[History, str, str]]:
+    def _each(self, chart: Chart) -> Iterator[tuple[Curves, str, str]]:
         drawn = []
         for index, (name, history) in enumerate(self._runs):
             colour, before = COLOURS[index % len(COLOURS)], len(chart.traces)

@@ -50,7 +50,7 @@ def comparisons(runs: Sequence[tuple[str, History]]) -> list[Comparison]:
         found.append(_differences("Between runs", [(n, history.opening) for n, history in runs]))
     for name, history in runs:
         # A process that has not stepped may not know its layout or dtype yet.
-        parts = [part for part in history.parts if part.steps]
+        parts = [part for part in history.all_parts if part.steps]
         if len(parts) > 1:
             changed = [
                 (f"from step {part.first_step:,}", part.opening)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from otel_train.runlog.offline import layers
-from otel_train.runlog.offline.history import History
+from otel_train.runlog.offline.history import Curves
 from otel_train.runlog.offline.report.charts import Chart
 from otel_train.runlog.offline.table import Floats
 
@@ -22,7 +22,7 @@ _LEAST_FACTOR = {"grad_norm": 4.0, "weight_norm": 1.1}
 _SCALE = [[0, "#0072b2"], [0.5, "#f4f4f4"], [1, "#d55e00"]]
 
 
-def layer_charts(runs: Sequence[tuple[str, History]]) -> Iterator[Chart]:
+def layer_charts(runs: Sequence[tuple[str, Curves]]) -> Iterator[Chart]:
     for name, history in runs:
         for kind, title in _TITLES.items():
             if norms := layers.norms(history.layers, kind):

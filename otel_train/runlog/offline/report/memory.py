@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from otel_train.core.memory import PARTS
-from otel_train.runlog.offline.history import History
+from otel_train.runlog.offline.history import Curves
 from otel_train.runlog.offline.report.charts import Chart
 from otel_train.runlog.offline.report.thinning import extremes
 from otel_train.runlog.offline.table import Floats
@@ -16,7 +16,7 @@ _COLOURS = ("#0072b2", "#56b4e9", "#009e73", "#e69f00", "#cc79a7", "#d0d0d0")
 _BUCKETS = 200
 
 
-def memory_charts(runs: Sequence[tuple[str, History]]) -> Iterator[Chart]:
+def memory_charts(runs: Sequence[tuple[str, Curves]]) -> Iterator[Chart]:
     for name, history in runs:
         table = history.memory.table
         if not len(table.steps):
@@ -43,6 +43,6 @@ def memory_charts(runs: Sequence[tuple[str, History]]) -> Iterator[Chart]:
         yield chart
 
 
-def _gibibytes(history: History, column: str) -> Floats:
+def _gibibytes(history: Curves, column: str) -> Floats:
     sizes: Floats = np.ma.masked_invalid(history.memory.table.mean(column)).filled(0) / 2**30
     return sizes

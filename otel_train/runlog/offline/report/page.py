@@ -37,7 +37,13 @@ def render(histories: Sequence[History], findings: Sequence[Findings], style: st
         (h.run_id if ids[h.run_id] == 1 else f"{h.run_id} ({h.source.folder})", h)
         for h in histories
     ]
-    charts = Charts(runs, [own.marks for own in findings])
+    abandoned = [
+        (f"{name}, abandoned {number}" if len(h.abandoned) > 1 else f"{name}, abandoned", curves)
+        for name, h in runs
+        for number, curves in enumerate(h.abandoned, 1)
+    ]
+    marks = [*(own.marks for own in findings), *([] for _ in abandoned)]
+    charts = Charts([*runs, *abandoned], marks)
     some = f": the first {MAX_SCALARS} of {len(charts.scalars):,}" * (
         len(charts.scalars) > MAX_SCALARS
     )

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
@@ -36,7 +37,7 @@ def redirect(function: FunctionType, wrap: Callable[[Any], Any]) -> Undo:
             function.__code__ = code
             if adds_source:
                 del vars(function)["__wrapped__"]
-            del scope[target]
+            scope[target] = copy  # for whoever has taken the code meanwhile
 
     return undo
 
@@ -59,11 +60,15 @@ def _forwarding_code(code: CodeType, target: str) -> CodeType:
     free = ", ".join(code.co_freevars)
     source = (
         f"def outer({free}):\n"
-        f"    def inner({', '.join(parameters)}):\n"
-        f"        return {target}({', '.join(arguments)})\n"
-        f"        [{free}]\n"
+        f"    def inner({', '.join(parameters)}): return {target}({', '.join(arguments)}); [{free}]"
     )
-    module = compile(source, "<otel-train>", "exec")
+    module = compile(source, _by_way_of_this_folder(code.co_filename), "exec")
     outer = next(constant for constant in module.co_consts if isinstance(constant, CodeType))
     inner = next(constant for constant in outer.co_consts if isinstance(constant, CodeType))
-    return inner.replace(co_name=code.co_name)
+    return inner.replace(co_name=code.co_name, co_firstlineno=code.co_firstlineno)
+
+
+def _by_way_of_this_folder(path: str) -> str:
+    """Another path to the same file, which `inspect` can open and `warnings` passes over."""
+    folder = os.path.dirname(__file__)
+    return os.path.join(folder, os.path.relpath(path, os.path.realpath(folder)))

@@ -123,11 +123,13 @@ class Run:
         return self._monitor.snapshot()
 
     def state_dict(self) -> dict[str, Any]:
-        """The global step, the restart count and this rank's totals, as plain Python values."""
-        snapshot, identity = self.snapshot(), self._identity
-        identity.update()
-        step = self._session.interpreter.steps.global_step
-        return self._history.save(snapshot, step, SavedRun(identity.run_id, identity.command))
+        """The global step, restart count, run id and this rank's totals, as plain Python values."""
+        snapshot, steps, identity = self.snapshot(), self._session.interpreter.steps, self._identity
+        if steps.count:  # which a GPU may have yet to finish
+            identity.note_first_step(steps.global_step - steps.count + 1)
+            identity.update()
+        run = SavedRun(identity.run_id, identity.command)
+        return self._history.save(snapshot, steps.global_step, run, has_stepped=steps.count > 0)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved state. Counters still start at 0."""
@@ -346,12 +348,13 @@ def _end_all(state: str, failure: Failure | None) -> None:
 
 def _end_at_once(error: SystemExit) -> None:
     """Before os._exit. Another thread does the work, since the caller may hold a lock of ours."""
-    runs, state, failure = _open_runs[::-1], state_after(error), failure_of(error)
+    if not (runs := _open_runs[::-1]):
+        return
+    state, failure = state_after(error), failure_of(error)
     for run in runs:
         run._monitor.write_exit_status(error)
         run._flush_compiled()
-    if runs:
-        Errands[None]("otel-train-exit").run(lambda: _end_all(state, failure), _OS_EXIT_SECONDS)
+    Errands[None]("otel-train-exit").run(lambda: _end_all(state, failure), _OS_EXIT_SECONDS)
     # Any other status may be a watchdog's, which must not wait for a scrape.
     for run in runs if state == "finished" else ():
         run._monitor.linger(run._settings.linger)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import otel_train
+from otel_train.core import known_secrets
 from tests.support.processes import ROOT, fresh_node
 
 torch.set_num_threads(1)
@@ -35,6 +36,7 @@ def _isolated(monkeypatch):
         if name.startswith(_LAUNCHERS) or name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("OTEL_METRICS_EXPORTER", "none")
+    monkeypatch.setattr(known_secrets, "_values", frozenset())
     torch.manual_seed(0)
     yield
     while (run := otel_train.current()) is not None:

@@ -1,6 +1,7 @@
 """The import rules that docs/architecture.md gives."""
 
 import ast
+import re
 import subprocess
 import sys
 
@@ -64,6 +65,24 @@ def test_an_integration_is_given_none_of_our_internals_and_imports_no_library():
     allowed = ("library", "reporter", "analysis.layout", "analysis.structure")
     ours = ("otel_train.core.patches", *(f"otel_train.probe.{name}" for name in allowed))
     assert imported == under(imported, "torch", *ours, *sys.stdlib_module_names)
+
+
+def test_the_probe_swallows_no_exception_of_the_scripts_and_runs_no_code_as_objects_die():
+    broad = re.compile(r"\b(Exception|RuntimeError|OSError)\b")
+    # These run on threads of our own.
+    exempt = {"_watch", "_ask"}
+    faults = []
+    for path in (PACKAGE / "probe").rglob("*.py"):
+        tree = ast.parse(text := path.read_text())
+        faults += re.findall(r"weakref\.(?:Weak\w+|finalize)|def __del__|threading\.Thread\(", text)
+        functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+        for node in (n for f in functions if f.name not in exempt for n in ast.walk(f)):
+            source = ast.unparse(node) if isinstance(node, ast.ExceptHandler | ast.withitem) else ""
+            head, _, body = source.partition("\n")
+            is_broad = head.startswith(("except", "contextlib.suppress")) and broad.search(head)
+            if is_broad and not re.search(r"pass_on_interruption\(\)|\braise$", body, re.M):
+                faults.append(f"{path.name}: {head}")
+    assert faults == []
 
 
 @pytest.mark.parametrize("module", ["otel_train", "otel_train.interpret.interpreter"])

@@ -13,6 +13,7 @@ from otel_train.core.timestamps import unix_time
 from otel_train.export.incident_files import Contact, write_incidents
 from otel_train.export.rank_files import RankFile
 from otel_train.export.watchdog import Watchdog
+from tests.support.incidents import why
 from tests.support.processes import eventually
 from tests.support.run_logs import strict_rows
 
@@ -29,6 +30,8 @@ GLIBC = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glib
         pytest.param("raise SystemExit(3)", 3, "failed", marks=GLIBC),
         pytest.param("exit(143)", 143, "stopped", marks=GLIBC),
         ("try: sys.exit(3)\nexcept SystemExit: train(1)", 0, "finished"),
+        ("os._exit(3)", 3, "failed"),
+        ("os._exit(143)", 143, "stopped"),
         ("raise KeyboardInterrupt", -signal.SIGINT, "stopped"),
         ("os.kill(os.getpid(), 15); time.sleep(60)", -signal.SIGTERM, "stopped"),
         ("os.kill(os.getpid(), 9)", -signal.SIGKILL, "lost"),
@@ -43,6 +46,71 @@ def test_the_endpoint_outlives_the_rank_and_says_how_it_ended(node, ending, code
 def test_the_status_that_main_returns_is_seen(node):
     node.script("sys.exit((otel_train.instrument(model), train(2), 1)[-1])").finish(1)
     assert node.scrape().states() == {0: "failed"}
+
+
+@GLIBC
+@pytest.mark.parametrize(
+    ("ending", "code", "state"),
+    [
+        ("sys.exit(main(1))", 1, "failed"),
+        ("raise SystemExit(main(1))", 1, "failed"),
+        ("sys.exit(main(0))", 0, "finished"),
+        ("main(0); os._exit(0)", 0, "finished"),
+    ],
+)
+def test_the_scrape_that_a_rank_lingers_for_has_its_true_state(node, ending, code, state):
+    source = f"""
+        import atexit, urllib.request
+        atexit.register(time.sleep, 1)  # a slow teardown, which comes after our exit handler
+        def main(status):
+            otel_train.instrument(model, linger=300)
+            train(2)
+            urllib.request.urlopen(sys.argv[1]).read()
+            print("ending", flush=True)
+            return status
+        {ending}
+    """
+    rank = node.script(source, node.url, KUBERNETES_SERVICE_HOST="127.0.0.1").wait_for("ending")
+    with pytest.raises(Exception, match="timed out"):
+        rank.wait(5)
+    # A second rank is scraped all the way through its end.
+    second = node.script(source, node.url, KUBERNETES_SERVICE_HOST="127.0.0.1")
+    seen = set()
+
+    def have_ended():
+        seen.update(s.labels["state"] for s in node.scrape().select("train_run_state") if s.value)
+        return None not in (rank.poll(), second.poll())
+
+    eventually(have_ended)
+    assert (rank.poll(), second.poll(), seen - {"running"}) == (code, code, {state})
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "os._exit(0)",
+        "threading.Thread(target=os._exit, args=(0,)).start(); time.sleep(60)",
+        "signal.signal(15, lambda *_: os._exit(0)); os.kill(os.getpid(), 15)",
+    ],
+)
+def test_os_exit_with_status_0_finishes_the_run_and_loses_no_step(node, ending):
+    source = "import signal, threading\notel_train.instrument(model, run_id='r', log_dir='.')\n"
+    node.script(f"{source}train(50)\n{ending}", cwd=node.directory).finish()
+    rows = strict_rows(node.directory / "r" / "rank-0.jsonl")
+    assert [row["global_step"] for row in rows if row["type"] == "step"] == list(range(1, 51))
+    assert (rows[-1]["state"], node.scrape().states()) == ("finished", {0: "finished"})
+
+
+def test_os_exit_in_an_except_block_names_the_error(node):
+    source = "otel_train.instrument(model, run_id='r', log_dir='.')\n" + HANDLED + "os._exit(1)"
+    node.script(source, cwd=node.directory).finish(1)
+    assert "failed with ZeroDivisionError" in why(node.directory / "r")["r"]["verdict"]
+
+
+def test_os_exit_ends_the_process_even_if_the_run_cannot_be_closed(node):
+    source = "run = otel_train.instrument(model); train(2)\nwith run._monitor._lock: os._exit(0)"
+    node.script(source).finish()
+    assert node.scrape().states() == {0: "finished"}
 
 
 def test_sigterm_ends_a_rank_that_holds_the_gil(node):

@@ -20,6 +20,7 @@ from pathlib import PurePath
 from typing import Any
 
 from otel_train.core.interruptions import pass_on_interruption
+from otel_train.core.known_secrets import concealed, remember, remember_surroundings
 from otel_train.core.masking import MASK, is_secret, masked
 
 _MAX_DEPTH = 12
@@ -42,6 +43,8 @@ def read_config(name: str, value: Any) -> dict[str, Any]:
             f"{name} must be a mapping, a dataclass, a pydantic model or an argparse namespace, "
             f"not {type(value).__name__}"
         )
+    remember_surroundings()
+    _plain(value, ())  # which finds its secrets, so that the next pass masks them everywhere
     result: dict[str, Any] = _plain(value, ())
     return result
 
@@ -85,7 +88,7 @@ def _plain(value: Any, parents: tuple[int, ...]) -> Any:
     if isinstance(value, float):
         return json_number(float(value))
     if isinstance(value, str):
-        return masked(value)
+        return _text(value)
     if id(value) in parents or len(parents) > _MAX_DEPTH:
         return "<nested>"
     parents = (*parents, id(value))
@@ -97,9 +100,14 @@ def _plain(value: Any, parents: tuple[int, ...]) -> Any:
     if kind.__module__ == "numpy" and getattr(value, "size", _MAX_ITEMS) < _MAX_ITEMS:
         return _plain(value.tolist(), parents)
     if isinstance(value, _AS_TEXT) or (kind.__module__ == "torch" and kind.__name__.islower()):
-        return masked(str(value))  # torch's dtype and device
+        return _text(str(value))  # torch's dtype and device
     # Not its repr, which may hold a secret or an address, or wait for a device.
     return f"<{getattr(value, '__qualname__', kind.__name__)}>"
+
+
+def _text(text: str) -> str:
+    remember("", text)
+    return concealed(text)
 
 
 def _entries(fields: Mapping[Any, Any], parents: tuple[int, ...]) -> dict[str, Any]:
@@ -111,7 +119,7 @@ def _entries(fields: Mapping[Any, Any], parents: tuple[int, ...]) -> dict[str, A
         except Exception:  # such as an OmegaConf value that is missing
             pass_on_interruption()
             value = "<unreadable>"
-        name = masked(str(key))
+        name = _text(str(key))
         uses[name] += 1  # two URLs may differ in their passwords alone
         entries[name if uses[name] == 1 else f"{name} ({uses[name]})"] = value
     # A record such as {"name": "HF_TOKEN", "value": ...}
@@ -125,11 +133,21 @@ def _entries(fields: Mapping[Any, Any], parents: tuple[int, ...]) -> dict[str, A
 def _under(name: str, value: Any) -> Any:
     """A plain value as it may be stored under this name. An empty one gives nothing away."""
     text = "" if isinstance(value, list | dict) else str(value)
-    return MASK if value != "" and is_secret(name, text) else value
+    if value == "" or not is_secret(name, text):
+        return value
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, str | int) and not isinstance(item, bool):
+            remember(name, str(item))
+    for key, item in value.items() if isinstance(value, dict) else ():
+        if isinstance(item, str):
+            remember(f"{name} {key}", item)
+    return MASK
 
 
 def _items(values: Sequence[Any], parents: tuple[int, ...]) -> list[Any]:
     items = [_plain(values[index], parents) for index in range(min(len(values), _MAX_ITEMS))]
+    if all(isinstance(item, str) for item in items):  # it may be a command
+        remember("", repr(items))
     for index, (option, item) in enumerate(pairwise(items.copy()), 1):
         if not isinstance(option, str) or not _NAME.fullmatch(option):
             continue

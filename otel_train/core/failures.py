@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 from otel_train.core import stacks
 from otel_train.core.incidents import Incident
 from otel_train.core.interruptions import pass_on_interruption
-from otel_train.core.masking import masked
+from otel_train.core.known_secrets import excerpt
 from otel_train.core.outcomes import causes, is_host_oom, is_oom, state_after
 from otel_train.core.stacks import Frame
 
 _MAX_MESSAGE = 4000
+_MAX_TRACEBACK = 65536
 # What gloo and NCCL say on a healthy rank, when another has gone or never came.
 _PEER_MESSAGE = re.compile(
     r"gloo.*(by peer|Broken pipe|Timed out waiting|closure|Socket (unexpectedly )?closed)"
@@ -70,7 +71,9 @@ def failure_of(error: BaseException | None) -> Failure | None:
     message, stack = _text(named), stacks.stack_of_traceback(named.__traceback__)
     if _FROM_WORKER.match(message):
         stack += stacks.stack_in_text(message)[-stacks.MAX_FRAMES :]
-        message = f"{message.strip().splitlines()[-1]} (in a DataLoader worker)"
+        # The lines before the last may be what shows that it holds a secret.
+        last = excerpt(message[-_MAX_TRACEBACK:], _MAX_TRACEBACK).strip().splitlines()[-1]
+        message = f"{last} (in a DataLoader worker)"
     status = None
     if isinstance(named, SystemExit):
         status = named.code if isinstance(named.code, int) else 1
@@ -80,7 +83,7 @@ def failure_of(error: BaseException | None) -> Failure | None:
         is_oom=is_oom(error) or on_host,
         on_host=on_host,
         type=type(named).__name__,
-        message=masked(message[:_MAX_MESSAGE]),
+        message=excerpt(message, _MAX_MESSAGE),
         stack=stack,
         from_peer=bool(errors) and _is_from_peer(errors[-1]),
         exit_status=status,

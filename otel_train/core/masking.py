@@ -26,13 +26,17 @@ _VOCABULARY_VALUE = re.compile(r"-?\d{1,7}|<.{1,40}>|\[[A-Z_]{1,20}\]")
 _QUERY_NAME = re.compile(r"key|sig|pass|([\w-]*-)?signature", re.IGNORECASE)
 
 _QUOTE = r"""\\{0,7}["']"""  # with the backslashes that it has in JSON inside JSON
+_BYTES = rf"(?:b(?={_QUOTE}))?"
+# Between two words of a command, which may have been printed as a list.
+_GAP = rf"(?:[ \t]+|{_QUOTE}, ?{_QUOTE})"
 _SCHEME = r"(?i:bearer|basic|token|digest|negotiate|api-?key)[ \t]+"
 # A name, and what ties it to a value. Only the start of a word can begin a match.
 _NAMED = re.compile(
     rf"""(?<![\w.-])(?P<name>[\w.-]+)(?:
         (?P<record>[\s,"'\\]+(?i:value)(?:{_QUOTE})?[ \t]*[:=][ \t]*)
-      | (?P<closed>{_QUOTE}\]?)?[ \t]*(?P<sign>[:=])[ \t]*
-      | (?P<item>{_QUOTE},\s*)(?={_QUOTE})
+      | (?P<closed>{_QUOTE}\]?)?[ \t]*(?P<sign>[:=])[ \t]*{_BYTES}
+      | (?P<item>{_QUOTE},\s*){_BYTES}(?={_QUOTE})
+      | (?P<pydantic>\n[ ][ ][^\n]{{0,300}}?\binput_value=){_BYTES}
       | (?P<space>(?:\s|\\\n)+)
     )""",
     re.VERBOSE,
@@ -44,6 +48,8 @@ _END_OF_WORD = re.compile(rf"\s|[&;,][\w.-]+=|{_CLOSING_QUOTE}")
 _END_OF_LINE = re.compile(r"[\r\n]")
 _END_OF_ITEM = re.compile(r"[\s,}\]]")
 _LEADING_SCHEME = re.compile(_SCHEME)
+_AFTER_SET = re.compile(rf"\bset(?:env)?{_GAP}$")
+_START_OF_PAIR = re.compile(rf"(?:[(\[]b?|\\){_QUOTE}$")
 _BRACKET = re.compile(r"[][{}]")
 
 # A path has one slash left of the two, and JSON may escape them.
@@ -55,9 +61,15 @@ _FORMS = tuple(
     re.compile(pattern)
     for pattern in (
         r"(?P<kept>\bBearer[ \t]+)[\w.~+/=-]+",
-        r"""(?P<kept>(?<!\S)(?:-u|--user|--proxy-user)[ =]["']?[^\s:]{1,200}:)[^\s"']+""",
+        rf"""(?P<kept>(?<![^\s"'])(?:-u|--user|--proxy-user)(?:=|{_GAP})["']?[^\s:]{{1,200}}:)"""
+        r"""[^\s"']+""",
         r"""(?P<kept>(?<![^\s="'])[\w.-]+:)[^\s@/"']{1,200}(?=@(?!sha256)[A-Za-z])""",
-        r"(?P<kept>\bwandb login (?:--relogin )?)\w[\w-]+",
+        rf"""(?P<kept>\bwandb{_GAP}login(?:{_GAP}(?:--|https?:)[^\s"']+){{0,4}}{_GAP})"""
+        r"(?!https?:)\w[\w-]+",
+        rf"(?P<kept>\b(?:(?:docker|podman|az|oc){_GAP}login|sshpass|mysql)\b[^\n]{{0,200}}?"
+        rf"""(?<=[\s"'])-p{_GAP}?)[^\s"']+""",
+        # pydantic cuts the middle out of a long input, and with it the names of its values.
+        r"(?P<kept>\binput_value=)\{[^\n]{0,100}\.\.\.[^\n]{0,100}\}",
         r"(?P<kept>hooks\.slack\.com/services/|discord\.com/api/webhooks/)[\w/-]+",
         r"(?P<kept>-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----)[^-]+",
         r"(?P<kept>)(?<![\w-])(?:hf_|gh[pousr]_|sk-)[A-Za-z0-9]{30,}",
@@ -66,9 +78,13 @@ _FORMS = tuple(
 )
 
 
+def name_words(name: str) -> list[str]:
+    return [word.lower() for word in _WORD.findall(name)]
+
+
 def is_secret(name: str, value: str = "") -> bool:
     """Whether a value under this name is a secret. `value` is its text, where it has any."""
-    words = [word.lower() for word in _WORD.findall(name)]
+    words = name_words(name)
     if not words or value.lower() in ("true", "false", "none", "null"):
         return False
     if any(map(_SECRET_WORD.fullmatch, words)):
@@ -80,6 +96,11 @@ def is_secret(name: str, value: str = "") -> bool:
     if last == "token":
         return before not in _VOCABULARY and not (before and _VOCABULARY_VALUE.fullmatch(value))
     return bool(last == "auth")
+
+
+def without_scheme(value: str) -> str:
+    """The token alone, of a header's value such as `Bearer abc`."""
+    return value[scheme.end() :] if (scheme := _LEADING_SCHEME.match(value)) else value
 
 
 def masked(text: str) -> str:
@@ -116,7 +137,7 @@ def _without_named_values(text: str) -> str:
     copied = position = 0
     while match := _NAMED.search(text, position):
         position = match.end()
-        name, before = match["name"], text[max(match.start() - 2, 0) : match.start()]
+        name, before = match["name"], text[max(match.start() - 16, 0) : match.start()]
         is_signature = before.endswith(("?", "&")) and bool(_QUERY_NAME.fullmatch(name))
         if not ((is_signature or is_secret(name)) and _has_value(match, before)):
             continue
@@ -129,11 +150,13 @@ def _without_named_values(text: str) -> str:
 
 def _has_value(match: re.Match[str], before: str) -> bool:
     """Whether what follows the name is its value, and not just the next word."""
-    is_option = match["name"].startswith("-")
+    # As in `aws configure set NAME VALUE`.
+    is_set = "_" in match["name"] and bool(_AFTER_SET.search(before))
+    is_option = match["name"].startswith("-") or is_set
     if match["space"]:
         return is_option and not match.string.startswith("--", match.end())
     if match["item"]:
-        starts_pair = before.startswith(("(", "[", "\\"))
+        starts_pair = bool(_START_OF_PAIR.search(before))
         return (is_option or starts_pair) and not match.string.startswith("--", match.end() + 1)
     return not (match["sign"] == ":" and before.endswith("/"))  # a host's port, or an image's tag
 

@@ -7,6 +7,7 @@ import logging
 import sys
 
 from otel_train.core.interruptions import tolerating
+from otel_train.core.known_secrets import excerpt
 
 _logger = logging.getLogger("otel_train")
 
@@ -53,5 +54,5 @@ def _handlers() -> list[logging.Handler]:
 
 def describe(error: BaseException) -> str:
     """An exception on one short line."""
-    first_line = str(error).strip().partition("\n")[0][:200]
+    first_line = excerpt(str(error).strip(), 200).partition("\n")[0]
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

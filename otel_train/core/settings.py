@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from otel_train.core import extras, messages
 from otel_train.core.catalogue import RESERVED_LABELS
 from otel_train.core.config import read_config
+from otel_train.core.known_secrets import remember_surroundings, without_known
 
 DEFAULT_PORT = 9464
 DEFAULT_TRACE_SHARE = 0.001
@@ -138,7 +139,7 @@ def _labels(name: str, value: Any) -> dict[str, str]:
             raise ValueError(f"{name}: {key!r} is reserved for otel-train or Prometheus")
         if not isinstance(text, str | numbers.Real):
             raise TypeError(f"{name}: the value of {key!r} must be a string or a number")
-    return {key: label_text(text) for key, text in value.items()}
+    return {key: without_known(label_text(text)) for key, text in value.items()}
 
 
 def _meter_provider(name: str, value: Any) -> Any:
@@ -163,7 +164,7 @@ def _tags(name: str, value: Any) -> tuple[str, ...]:
         if isinstance(value, Set)
         else value
     )
-    return tuple(dict.fromkeys(_text(f"each of {name}", tag) for tag in tags))
+    return tuple(dict.fromkeys(without_known(_text(f"each of {name}", tag)) for tag in tags))
 
 
 def _folder(name: str, value: Any) -> str:
@@ -223,6 +224,7 @@ check_port = whole_number(0, 65535)
 
 # Keyword -> its check, and how its OTEL_TRAIN_ variable is parsed if it has one.
 _KEYWORDS: dict[str, tuple[Check, Callable[[str], Any] | None]] = {
+    "config": (read_config, None),  # first, since labels and tags may repeat its secrets
     "run_id": (_text, str),
     "labels": (_labels, None),
     "total_steps": (whole_number(1), _number),
@@ -233,7 +235,6 @@ _KEYWORDS: dict[str, tuple[Check, Callable[[str], Any] | None]] = {
     "attention": (_one_of("full", "causal"), str.lower),
     "linger": (_amount(zero=True), _number),
     "meter_provider": (_meter_provider, None),
-    "config": (read_config, None),
     "tags": (_tags, lambda text: [tag.strip() for tag in text.split(",") if tag.strip()]),
     "log_dir": (_folder, str),
     "console": (_switch, _truth),
@@ -294,6 +295,7 @@ def _read_signals() -> Signals:
 def read_settings(port: Any = None, **arguments: Any) -> Settings:
     """Check `instrument`'s keywords, and fill those left out from the environment."""
     values: dict[str, Any] = {}
+    remember_surroundings()  # before the script can take one out of the environment
     for name, (check, parse) in _KEYWORDS.items():
         if arguments.get(name) is not None:
             values[name] = check(name, arguments[name])

@@ -89,7 +89,7 @@ def _answer(channel: socket.socket, loop_thread: int) -> None:
 # that a signal's handler raised in them.
 
 
-def before_fork(_: None, args: Args, kwargs: Kwargs) -> None:
+def before_fork(_: object, args: Args, kwargs: Kwargs) -> None:
     target = getattr(args[1], "_target", None)
     if getattr(target, "__module__", None) != _WORKER_MODULE or _thread.get_ident() in _forking:
         return

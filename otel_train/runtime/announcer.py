@@ -28,6 +28,7 @@ class Announcer:
         self._where = where
         self._due_at = time.monotonic() + _WAIT_SECONDS
         self._has_opened = False
+        self._told_id: str | None = None
         self._told: set[str] = set()
 
     def tell(self, facts: Facts, *, is_due: bool) -> None:
@@ -38,6 +39,10 @@ class Announcer:
         placement, layout = facts.placement, facts.layout
         is_first = not (placement.rank if placement.local_rank is None else placement.local_rank)
         level = logging.INFO if unknowns.keys() <= self._faults.expected else logging.WARNING
+        run_id, told_id = self._run_id(), self._told_id
+        self._told_id = run_id
+        if is_first and told_id not in (None, run_id):
+            messages.announce(f"run {told_id} goes on as run {run_id}.")
         if is_first and not self._has_opened:
             line = " ".join([self._opening(facts.model, layout), *unknowns.values()])
             messages.announce(line, level)

@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from types import FrameType, TracebackType
+from types import BuiltinFunctionType, FrameType, TracebackType
 from typing import Any
 
 from otel_train.core.failures import Failure, failure_of
@@ -18,7 +18,8 @@ from otel_train.core.users import Undo, Users
 
 # pickle checks that a function is the one that its module holds. A script may have imported
 # sys.exit by name, so for as long as that is wrapped, this is the module that holds it.
-exit = sys.exit
+# If a library has replaced it already, nothing is done for the replacement.
+exit = sys.exit if isinstance(sys.exit, BuiltinFunctionType) else lambda: None
 
 
 def _intercept() -> Undo:

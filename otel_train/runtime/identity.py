@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from otel_train.core import launch
 from otel_train.core.config import config_digest
 from otel_train.core.facts import FactSheet
-from otel_train.core.interruptions import tolerating
+from otel_train.core.interruptions import pass_on_interruption
 from otel_train.core.settings import Settings
 from otel_train.core.threads import Errands
 from otel_train.export import directory
@@ -53,6 +54,7 @@ class RunIdentity:
         self.command = launch.command_digest(self._suffix)
         self._path = self._record_path()
         self._errands: Errands[None] = Errands("otel-train-starts")
+        self._lock = threading.RLock()
         self._is_recorder = False
         self._known: _Known | None = None
         self._saved_id: str | None = None  # of a checkpoint that the script has loaded
@@ -101,19 +103,21 @@ class RunIdentity:
             self._saved_id = run_id
 
     def note_first_step(self, global_step: int) -> None:
-        self._from_step = global_step - 1
+        if self._from_step is None:
+            self._from_step = global_step - 1
 
     def update(self) -> None:
         """Settle the id after the first step. Until then, look for rank 0's start less and less."""
         if self._final_id is not None:
             return
-        has_stepped, now = self._from_step is not None, time.monotonic()
-        if not self._is_recorder and (has_stepped or now >= self._read_due_at):
-            self._read_due_at = now + (now - self._began_at)
-            self._on_record(self._find_start)
-        if has_stepped:
-            self._final_id = self.run_id
-            self._record_first_step()
+        with self._lock:
+            has_stepped, now = self._from_step is not None, time.monotonic()
+            if not self._is_recorder and (has_stepped or now >= self._read_due_at):
+                self._read_due_at = now + (now - self._began_at)
+                self._on_record(self._find_start)
+            if has_stepped and self._final_id is None:
+                self._final_id = self.run_id
+                self._record_first_step()
 
     def end(self, state: str, global_step: int | None) -> None:
         if self._is_recorder:
@@ -133,9 +137,13 @@ class RunIdentity:
                     directory.prepare(path.parent)
                 action(path)
 
-        if (path := self._path) is not None:
-            with tolerating(RuntimeError):  # some versions of Python start no thread at exit
-                self._errands.run(lambda: errand(path), _DISK_SECONDS)
+        if (path := self._path) is None:
+            return
+        try:
+            self._errands.run(lambda: errand(path), _DISK_SECONDS)
+        except RuntimeError:  # Python 3.12.0 to 3.12.2 start no thread at exit
+            pass_on_interruption()
+            errand(path)
 
     def _record_start(self, path: Path) -> None:
         earlier, placement = starts.read(path), self._facts.current.placement

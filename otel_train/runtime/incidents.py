@@ -27,7 +27,7 @@ class IncidentReporter:
     def __init__(self, session: Session, faults: Faults) -> None:
         from otel_train.probe.compat import compiles, flight_recorder  # which import torch
 
-        recorder = session.probe.recorder
+        recorder, select_device = session.probe.recorder, session.probe.devices.select_on_own_thread
         self._session = session
         self._faults = faults
         self._training_thread: Callable[[], int] = lambda: recorder.training_thread
@@ -37,7 +37,7 @@ class IncidentReporter:
             samples=self._sampler.between,
             gc_pauses=lambda: list(recorder.gc_pauses),
             compiles_since=compiles.compiles_since,
-            unfinished_collectives=flight_recorder.FlightRecorder().unfinished,
+            unfinished_collectives=flight_recorder.FlightRecorder(select_device).unfinished,
             node_ranks=self._node_ranks,
         )
         self.watch = IncidentWatch(sources, faults)
@@ -59,7 +59,7 @@ class IncidentReporter:
         self._node = node
         if self._session.allows(patches.WORKERS):
             self._session.probe.patcher.join(workers.users, self)
-            self._session.probe.patcher.install(patches.WORKERS, None)
+            self._session.probe.patcher.install(patches.WORKERS, self)
         self._sampler.start()
         if node is not None:
             self._shows_stack = self._session.allows(patches.STACKS)

@@ -48,9 +48,11 @@ class History:
         # first saves or loads adds the run's id, or one that has loaded a state with an id.
         self._saves_id: bool | None = None
 
-    def save(self, snapshot: Snapshot, global_step: int, run: SavedRun) -> dict[str, Any]:
+    def save(
+        self, snapshot: Snapshot, global_step: int, run: SavedRun, *, has_stepped: bool
+    ) -> dict[str, Any]:
         if self._saves_id is None:
-            self._saves_id = bool(snapshot.steps)
+            self._saves_id = has_stepped
         return {
             "format": FORMAT,
             "global_step": global_step,

@@ -1,4 +1,5 @@
 import gc
+from collections import defaultdict
 
 import pytest
 import torch
@@ -21,6 +22,34 @@ def _idle_device():
     torch.cuda.synchronize()
     gc.collect()
     torch.cuda.empty_cache()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def contexts(tmp_path_factory):
+    """Gives the devices on which each process that a test has started has made a context."""
+    (path := tmp_path_factory.mktemp("standin") / "contexts").touch()
+
+    def take():
+        devices = defaultdict(set)
+        for pid, device in map(str.split, path.read_text().splitlines()):
+            devices[int(pid)].add(int(device))
+        return devices
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STANDIN_CONTEXTS", str(path))
+        yield take
+
+
+_blamed = set()
+
+
+@pytest.fixture(autouse=True)
+def _a_rank_on_another_device_leaves_no_context_on_gpu_0(contexts):
+    yield
+    found = {pid for pid, devices in contexts().items() if 0 in devices and len(devices) > 1}
+    new = found - _blamed
+    _blamed.update(found)
+    assert not new, "a process on another device has made a context on GPU 0"
 
 
 @pytest.fixture

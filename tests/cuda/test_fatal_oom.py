@@ -7,6 +7,7 @@ from tests.support.processes import eventually
 
 JOB = """
     import contextlib
+    own_device()
     torch.distributed.init_process_group("nccl")
     model = shard(Net().cuda())
     otel_train.instrument(model)
@@ -30,7 +31,8 @@ JOB = """
 )
 def test_each_oom_is_counted_once_and_the_rank_turns_failed(node, steps, caught):
     query = node.prometheus()
-    node.torchrun(2, node.write(JOB, prelude=cuda.PRELUDE), steps, caught).finish(1)
+    job = node.torchrun(2, node.write(JOB, prelude=cuda.PRELUDE), steps, caught).finish(1)
+    assert "OutOfMemoryError" in job.err and "is in use" not in job.err, job.err
     eventually(lambda: query('train_run_state{state="failed",rank="1"}') == {"1": 1})
     eventually(lambda: query('train_device_ooms_total{rank="1"}') == {"1": caught + 1}, 10)
     assert query('max_over_time(train_device_ooms_total{rank="1"}[5m])') == {"1": caught + 1}

@@ -10,7 +10,7 @@ from tests.support.processes import eventually
 pytestmark = pytest.mark.standin
 
 
-def test_a_llama_under_fsdp2_in_a_real_prometheus(node):
+def test_a_llama_under_fsdp2_in_a_real_prometheus(node, contexts):
     prometheus = node.prometheus()
     node.torchrun(2, job.__file__, node.directory).finish()
     eventually(lambda: len(prometheus('train_run_state{state="finished"} == 1')) == 2)
@@ -24,6 +24,10 @@ def test_a_llama_under_fsdp2_in_a_real_prometheus(node):
         ]
         return [value for _, value in rows]
 
+    ranks = [labels for labels, _ in prometheus.query("train_run_info")]
+    ranks.sort(key=lambda labels: labels["rank"])
+    assert [contexts()[int(labels["pid"])] for labels in ranks] == [{0}, {1}]
+    assert [labels["gpu_uuid"][-1] for labels in ranks] == ["0", "1"]
     assert by_rank("train_tokens_total") == [job.STEPS * job.ROWS * job.LENGTH] * 2
     assert by_rank("train_loss") == [job.LOSS, job.LOSS + 1]
     # The stand-in spends time on the weights' products, and next to none on attention's.

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import otel_train
-from tests.support.cuda import Net, settled, shard, train
+from tests.support.cuda import Net, calls, settled, shard, train
 from tests.support.models import Gpt, ids, loss_of
 from tests.support.run_logs import strict_rows
 from tests.support.trial import break_each_hook_in_turn
@@ -154,6 +154,75 @@ def test_a_rank_on_the_second_device_leaves_the_first_alone(script):
     """
     *found, errors = json.loads(script(source, CUDA_VISIBLE_DEVICES="3,1").finish().out)
     assert (found, any(errors.values())) == ([[0, 1], 4, 2, "1"], False)
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("has_forward", [True, False], ids=["in a step", "before any forward"])
+def test_reading_a_stalled_ranks_collectives_leaves_the_first_device_alone(script, has_forward):
+    source = """
+        from otel_train.core import incidents
+        from tests.support.processes import eventually
+        incidents.STALL_SECONDS, incidents.PATIENCE = 3.0, 1
+        torch.cuda.set_device(1)
+        model = Net()
+        with one_rank_group():
+            dist.all_reduce(tensor := torch.zeros(1, device="cuda"))
+            run = otel_train.instrument(model)
+            if sys.argv[1] == "True":
+                train(model.cuda(), 3)
+            with device_held():
+                dist.all_reduce(tensor)
+                eventually(lambda: run.snapshot().incidents["stall"])
+        [stall] = run._monitor._incidents.watch.book.incidents.values()
+        print(stall.evidence["collectives"][0]["operation"], standin().standin_has_context(0))
+    """
+    job = script(source, has_forward, CUDA_VISIBLE_DEVICES="0,1").finish()
+    assert job.out.split() == ["all_reduce", "0"]
+
+
+def coalesced(tensor, **options):
+    with dist._coalescing_manager(device=tensor.device, async_ops=options["async_op"]) as works:
+        dist.all_reduce(tensor)
+    return works
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize(
+    "launch",
+    [
+        dist.all_reduce,
+        lambda tensor, **options: dist.all_gather_into_tensor(tensor, tensor, **options),
+        lambda tensor, **options: dist.reduce_scatter_tensor(tensor, tensor, **options),
+        coalesced,
+    ],
+)
+@pytest.mark.parametrize("async_op", [True, False])
+def test_only_a_launch_that_holds_the_stream_up_gets_timing_events(group, launch, async_op):
+    model, tensor = Net().cuda(), torch.zeros(4, device="cuda")
+
+    def events_recorded():
+        train(model, 2)
+        before = calls("event_record")
+        work = launch(tensor, async_op=async_op)
+        count = calls("event_record") - before
+        if work is not None:
+            work.wait()
+        return count
+
+    plain = [events_recorded() for _ in range(2)][-1]
+    with otel_train.instrument(model):
+        assert (events_recorded() == plain) == async_op
+
+
+def test_the_pinned_memory_is_taken_before_the_first_step(script):
+    source = """
+        model = Net().cuda()
+        otel_train.instrument(model)
+        pinned = torch.cuda.host_memory_stats()["num_host_alloc"]
+        train(model, 3)
+        assert torch.cuda.host_memory_stats()["num_host_alloc"] == pinned > 0
+    """
+    script(source).finish()
 
 
 def test_an_exception_in_each_hook_in_turn(group, caplog, monkeypatch):

@@ -97,6 +97,10 @@ FAULTS = {
         lambda: hang(healthy()).wait(8),
         critical("TrainStalled", "no step for 8m 0s, and rank 3 on node-1 is stuck.", **RANK_3),
     ),
+    "a hang beyond the target step": (
+        lambda: hang(healthy(first_step=100_000)).wait(8),
+        STUCK,
+    ),
     "a hang in a rank that wanders": (
         lambda: wander(hang(healthy()).set(incident=stall("c10d.py:all_reduce"))),
         critical(
@@ -348,6 +352,9 @@ QUIET = {
     ).wait(4),
     "memory that will last until the target step": lambda: healthy(
         first_step=99_000, memory_seconds_left=3600
+    ),
+    "a script that goes on after its last step": lambda: (
+        healthy().set(held_in="other", first_step=100_000, steps=0).wait(15)
     ),
     "one NaN step": lambda: healthy().set(3, nonfinite=1).wait(10),
     "figures just under each threshold": lambda: retry_storm(

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 import otel_train
 from otel_train.core.failures import failure_of
 from otel_train.core.records import Snapshot
-from otel_train.export import cgroups
+from otel_train.export import cgroups, py_spy
 from otel_train.export.incident_files import Contact, pid_namespace
 from otel_train.export.rank_files import RankReader, live_ranks
 from otel_train.export.silent_ranks import Silence
@@ -24,6 +24,7 @@ from otel_train.incidents.threads import thread_ids
 from tests.support.incidents import why
 from tests.support.models import Gpt, train
 from tests.support.processes import eventually
+from tests.support.run_logs import part, write
 
 
 @pytest.fixture
@@ -222,6 +223,22 @@ def test_a_rank_is_called_suspended_only_if_it_stays_so(cause):
         rank.kill()
         rank.wait()
     assert silence.incident(Snapshot({}), time.time()).evidence["silent"] == cause
+
+
+def test_a_stack_that_py_spy_may_not_read_is_absent_with_the_reason(monkeypatch, tmp_path):
+    # What py-spy 0.4 prints for an ordinary user, where Yama's ptrace_scope is 1.
+    refusal = "Permission Denied: Try running again with elevated permissions"
+    (program := tmp_path / "py-spy").write_text(f"#!/bin/sh\necho '{refusal}' >&2; exit 1")
+    program.chmod(0o700)
+    monkeypatch.setattr(py_spy, "_program", lambda: program)
+    silence = Silence(Contact(os.getpid(), training_thread=1))
+    monkeypatch.setattr(silence, "_thread_status", lambda: ("S", 1))
+    silence.ask_for_stacks()
+    stall = silence.incident(Snapshot({}, age_seconds=20), time.time())
+    logs = write(tmp_path / "logs", [*part([1], float, end=None), stall.to_row(time.time())])
+    [finding] = [own for own in why(logs)["toy"]["findings"] if own["kind"] == "stall"]
+    assert (stall.place, "with the GIL held" in finding["sentence"]) == (None, True)
+    assert "Its line is not known" in finding["advice"] and "SYS_PTRACE" in finding["advice"]
 
 
 @pytest.mark.parametrize(

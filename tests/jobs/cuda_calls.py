@@ -6,7 +6,7 @@ import torch
 
 import otel_train
 from tests.jobs import harness
-from tests.support.cuda import CALLS, Net, calls, ids, shard
+from tests.support.cuda import CALLS, Net, calls, ids, own_device, shard
 from tests.support.models import our_calls, sgd
 
 STEPS = 40
@@ -39,5 +39,5 @@ def count(name):
 
 
 if __name__ == "__main__":
-    torch.cuda.set_device(0)
+    own_device()
     harness.main(defaultdict(lambda: count), backend="nccl")

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import otel_train
-from tests.support.cuda import ids, plant, standin
+from tests.support.cuda import ids, own_device, plant, standin
 from tests.support.models import model_t
 
 STEPS, ROWS, LENGTH, LOSS = 8, 8, 64, 2.5
@@ -21,7 +21,7 @@ MATMUL_FLOPS = 0.15e12
 
 
 def main(folder):
-    dist.init_process_group("nccl", device_id=torch.device("cuda", 0))
+    dist.init_process_group("nccl", device_id=own_device())
     rank = dist.get_rank()
     standin().standin_set_flops_per_second(ctypes.c_double(MATMUL_FLOPS))
     with torch.device("cuda"):

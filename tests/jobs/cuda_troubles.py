@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import otel_train
 from tests.jobs import harness
-from tests.support.cuda import Net, gpu_work, hold_device, ids, release_device, shard
+from tests.support.cuda import Net, gpu_work, hold_device, ids, own_device, release_device, shard
 from tests.support.models import sgd
 
 CULPRIT = 2
@@ -146,7 +146,6 @@ def replay(name):
 
 
 if __name__ == "__main__":
-    torch.cuda.set_device(0)
     # With a device, torch makes the other groups by splitting the first.
-    options = {"backend": "nccl", "device_id": torch.device("cuda", 0)}
+    options = {"backend": "nccl", "device_id": own_device()}
     harness.main(defaultdict(lambda: train, replay=replay), **options)

@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import otel_train
+from tests.support.cuda import own_device
 
 FOLDER, RANK = Path(sys.argv[1]), int(os.environ["RANK"])
 ON_GPU = "CUDA_STANDIN" in os.environ
@@ -87,7 +88,7 @@ class Rows:
 def train(case):
     torch.set_num_threads(1)
     torch.manual_seed(RANK)
-    options = {"device_id": torch.device("cuda", 0)} if ON_GPU else {}
+    options = {"device_id": own_device()} if ON_GPU else {}
     store, backend = f"file://{FOLDER}/{case}.store", "nccl" if ON_GPU else "gloo"
     timeout = datetime.timedelta(minutes=10)
     dist.init_process_group(backend, store, timeout, world_size=3, rank=RANK, **options)

@@ -10,13 +10,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 import otel_train
 from tests.jobs import harness
-from tests.support.cuda import settled, shard
+from tests.support.cuda import own_device, settled, shard
 from tests.support.memory import Stack, steps
 
 
 def fsdp1(model, **options):
     policy = ModuleWrapPolicy([torch.nn.Sequential])
-    return fsdp.FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=0, **options)
+    return fsdp.FullyShardedDataParallel(
+        model, auto_wrap_policy=policy, device_id=own_device(), **options
+    )
 
 
 WRAPS = {
@@ -48,4 +50,5 @@ def case(name):
 
 
 if __name__ == "__main__":
+    own_device()
     harness.main(dict.fromkeys(WRAPS, case), backend="nccl")

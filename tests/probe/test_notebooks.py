@@ -9,7 +9,9 @@ from traitlets.config import Config
 
 import otel_train
 from otel_train.interpret import cells
+from tests.support.incidents import why
 from tests.support.models import Gpt, clean, train
+from tests.support.processes import eventually
 
 PAUSE = 0.3
 
@@ -66,3 +68,41 @@ def test_a_script_is_never_idle():
     run = otel_train.instrument(model := Gpt())
     train(model, 2)
     assert (clean(run).last_idle_time, clean(run).phase) == (None, "other")
+
+
+@pytest.mark.parametrize(
+    ("source", "state"),
+    [
+        ("train(model, 2); 1 / 0", "failed"),
+        ("model(None)", "failed"),
+        ("train(model, 2); raise KeyboardInterrupt", "stopped"),
+        ("1 / 0", "running"),
+        ("model.eval()(None)", "running"),
+    ],
+)
+def test_an_exception_ends_the_run_only_in_a_cell_that_trains(cell, source, state):
+    run = otel_train.current()
+    with pytest.raises((Exception, KeyboardInterrupt)):
+        cell(source)
+    cell("pass")
+    assert run.snapshot().state == state
+    run.close()
+    assert run.snapshot().state == state.replace("running", "finished")
+
+
+def test_a_failed_cell_is_a_crash_until_training_goes_on(cell, tmp_path):
+    logs = tmp_path / "logs"
+    cell(f"run.close(); run = otel_train.instrument(model, run_id='r', log_dir={str(logs)!r})")
+
+    def verdict_comes(text):
+        eventually(lambda: list(logs.glob("r/*")) and text in why(logs)["r"]["verdict"], 30)
+
+    for error in ("KeyError", "ValueError"):
+        with pytest.raises(Exception, match="in the loop"):
+            cell(f"train(model, 2); raise {error}('in the loop')")
+        verdict_comes(f"failed with {error}")
+        assert otel_train.current().snapshot().incident["kind"] == "crash"
+    cell("train(model, 2)")
+    verdict_comes("The run has reached step 6")
+    cell("run.close()")
+    verdict_comes("The run finished at step 6.")

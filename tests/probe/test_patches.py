@@ -2,10 +2,13 @@
 
 import importlib
 import inspect
+import io
+import os
 import pickle
 import sys
 import time
 import types
+import warnings
 
 import pytest
 import torch
@@ -198,7 +201,7 @@ def test_without_the_optimizer_patch_steps_are_absent_until_the_script_gives_the
 @pytest.mark.filterwarnings("ignore")
 def test_with_every_patch_disabled_nothing_is_changed(monkeypatch, caplog):
     monkeypatch.setenv("OTEL_TRAIN_DISABLE", ",".join(patch.name for patch in all_patches()))
-    places = [*targets(), (sys, "exit"), (sys, "excepthook")]
+    places = [*targets(), (sys, "exit"), (sys, "excepthook"), (os, "_exit")]
     before = [stored(*place) for place in places]
     with trial(caplog, ...):
         assert [stored(*place) for place in places] == before
@@ -219,3 +222,52 @@ def test_a_wrapped_name_that_has_gone_costs_its_one_signal(monkeypatch, tmp_path
     assert (
         "No busy time: this version of torch.distributed has no Work.wait" in capfd.readouterr().err
     )
+
+
+def test_a_wrapped_function_names_its_own_file_and_its_code_works_after_the_run():
+    save, path = torch.save, inspect.getfile(torch.save)
+    with otel_train.instrument(Gpt()):
+        assert os.path.samefile(inspect.getfile(save), path)
+        copy = types.FunctionType(save.__code__, save.__globals__, "save", save.__defaults__)
+    copy(7, buffer := io.BytesIO())
+    assert torch.load(io.BytesIO(buffer.getvalue())) == 7
+
+
+def test_a_wrapped_functions_warning_names_the_scripts_line():
+    class Scaler(torch.amp.GradScaler):
+        def update(self):
+            warnings.warn("of a method", stacklevel=2)
+
+    def places():
+        scaler, loss = Scaler("cpu"), torch.ones((), requires_grad=True) * 2
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.autograd.backward(loss, grad_variables=torch.tensor(1.0))
+            scaler.update()
+        return [(warning.filename, warning.lineno) for warning in caught]
+
+    expected = places()
+    otel_train.instrument(Gpt())
+    assert places() == expected and [file for file, _ in expected] == [__file__] * 2
+
+
+def test_a_sys_exit_that_a_library_has_replaced_before_our_import_stays_its_own(node):
+    source = """
+        import sys
+        class Hooks:
+            def exit(self, code, original=sys.exit):
+                original(code + 1)
+        sys.exit = Hooks().exit  # as W&B does
+        import torch, otel_train
+        otel_train.instrument(torch.nn.Linear(1, 1))
+        sys.exit(6)
+    """
+    node.python(node.write(source, prelude="")).finish(7)
+
+
+def test_the_exit_functions_can_be_pickled_whenever_they_were_looked_up():
+    early = sys.exit, os._exit
+    with otel_train.instrument(Gpt()):
+        functions = (*early, sys.exit, os._exit)
+        assert pickle.loads(pickle.dumps(functions)) == functions
+    assert (sys.exit, os._exit, sys.exit.__module__) == (*early, "sys")

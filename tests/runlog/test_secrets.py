@@ -1,9 +1,15 @@
 import json
+import subprocess
+import sys
 from pathlib import Path
+from urllib.parse import quote
 
+import pydantic
 import pytest
 
+import otel_train
 from otel_train.core.config import read_config
+from tests.support.models import Gpt
 
 
 def stored(value):
@@ -92,3 +98,99 @@ def test_a_long_text_is_read_to_its_end(unit):
     """A search that is quadratic in the length would run into the suite's timeout."""
     text = "@ token" + unit * (200_000 // len(unit)) + "\n'' https://host/f?password=s3cr3t"
     assert "s3cr3t" not in json.dumps(stored(text))
+
+
+SECRET = "Zq7Xk9Lm2Pw4Rt6Yv8Bn"
+
+
+def logged(error, folder, **options):
+    """All that the run log holds of a run that has failed with this error."""
+    with pytest.raises(type(error)), otel_train.instrument(Gpt(), log_dir=folder, **options):
+        raise error
+    [text] = [path.read_text() for path in folder.glob("*/*.jsonl")]
+    assert '"message"' in text
+    return text
+
+
+def invalid_token():
+    try:
+        pydantic.create_model("Config", hf_token=(int, ...))(hf_token=SECRET)
+    except pydantic.ValidationError as error:
+        return error
+
+
+def missing_field():
+    try:
+        pydantic.create_model("Config", lr=(int, ...))(note="x" * 50, hf_token=SECRET)
+    except pydantic.ValidationError as error:
+        return error
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        *(
+            subprocess.CalledProcessError(1, form(command))
+            for form in (list, " ".join)
+            for command in (
+                ["wandb", "login", SECRET],
+                ["wandb", "login", "--host", "https://wandb.local", "--relogin", SECRET],
+                ["curl", "-u", f"me:{SECRET}", "url"],
+                ["aws", "configure", "set", "aws_secret_access_key", SECRET],
+                ["docker", "login", "-u", "me", "-p", SECRET, "registry"],
+                ["mysql", "-u", "me", f"-p{SECRET}"],
+                ["hf", "auth", "login", "--token", SECRET],
+            )
+        ),
+        ValueError([(b"x-api-key", SECRET.encode())]),
+        ValueError({b"authorization": f"Basic {SECRET}".encode()}),
+        invalid_token(),
+        missing_field(),
+        *(OSError("x" * cut + f" https://u:{SECRET}@host/data") for cut in (3972, 3980)),
+    ],
+    ids=lambda error: str(error)[-60:],
+)
+def test_a_secret_in_an_exceptions_message_is_masked_before_that_is_cut(tmp_path, error):
+    text = logged(error, tmp_path)
+    assert SECRET[:8] not in text and SECRET[-8:] not in text and "***" in text
+
+
+@pytest.mark.parametrize("secret", [SECRET, "hunter2", "p@ss/w0rd + \\ é"])
+@pytest.mark.parametrize("source", ["config", "nested", "variable", "url", "argument"])
+def test_the_very_value_of_a_secret_is_masked_wherever_it_appears(
+    tmp_path, monkeypatch, source, secret
+):
+    config = {"note": f"see {secret}!"}
+    if source in ("config", "nested"):
+        config |= {"api_key": secret} if source == "config" else {"credentials": {"pass": secret}}
+    elif source == "variable":
+        monkeypatch.setenv("DB_PASSWORD", secret)
+    elif source == "url":
+        monkeypatch.setenv("DATABASE_URL", f"postgres://ann:{quote(secret, safe='')}@db/runs")
+    else:
+        monkeypatch.setattr(sys, "argv", ["train.py", "--hub-token", secret])
+    error = RuntimeError(f"401 for «{secret}» «{quote(secret, safe='')}» «{repr(secret)[1:-1]}»")
+    text = logged(error, tmp_path, config=config, tags=[secret], labels={"key": secret})
+    run, *rows = map(json.loads, text.splitlines())
+    [crash] = [row for row in rows if row["type"] == "incident"]
+    assert crash["evidence"]["exception"]["message"] == "401 for «***» «***» «***»"
+    assert (run["config"]["note"][:7], run["tags"], run["labels"]["key"]) == (
+        "see ***",
+        ["***"],
+        "***",
+    )
+
+
+def test_a_variable_that_only_tells_of_a_secret_masks_nothing(tmp_path, monkeypatch):
+    variables = {
+        "PWD": "/home/ann/project",
+        "GOOGLE_APPLICATION_CREDENTIALS": "/etc/keys/service-account.json",
+        "SECRET_BACKEND": "file",
+        "MAX_TOKENS": "4096",
+        "DB_PASSWORD": "password",
+        "PIN_SECRET": "2048",
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    kept = "no file /home/ann/project/a or /etc/keys/service-account.json at 4096 of 120480"
+    assert f"{kept}: password=***" in logged(OSError(f"{kept}: password=other"), tmp_path)

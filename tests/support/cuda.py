@@ -42,6 +42,12 @@ def calls(name):
     return standin().standin_count(name.encode())
 
 
+def own_device():
+    """Select this rank's card, as a script under torchrun does."""
+    torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    return device
+
+
 def _stream():
     return ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
 

@@ -220,6 +220,8 @@ class Node:
     def torchrun(self, ranks, *arguments, **variables):
         address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
         launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address]
+        if "CUDA_STANDIN" in os.environ:  # a card for each rank
+            variables.setdefault("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(ranks))))
         return self.python(*launcher, *arguments, **variables)
 
     def prometheus(self, *others, rules=None, seconds=1):

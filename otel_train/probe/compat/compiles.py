@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from otel_train.core.compiles import Compile
-from otel_train.core.masking import masked
+from otel_train.core.known_secrets import excerpt
 from otel_train.core.stacks import frame_at
 
 
@@ -21,6 +21,6 @@ def compiles_since(unix_time: float) -> list[Compile]:
         path, reason = figures.get("co_filename"), figures.get("recompile_reason")
         place = path and frame_at(path, figures["co_firstlineno"], figures["co_name"])
         hit_limit = "limit" in str(figures.get("fail_reason") or "").lower()
-        reason = reason and masked(reason.strip().partition("\n")[0][:300])
+        reason = reason and excerpt(reason.strip(), 300).partition("\n")[0]
         found.append(Compile(began / 1e6, length / 1e6, place, reason, hit_limit))
     return found

@@ -2,49 +2,46 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from otel_train.core.interruptions import tolerating
+from otel_train.core.threads import Errands
 
 _ANSWER_SECONDS = 1.5
 _MAX_COLLECTIVES = 8
 # NCCL's recorder can leave out what is finished. gloo's gives everything, whatever it is asked.
-DUMPS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")
+_HOST_DUMP, _NCCL_DUMP = "_dump_fr_trace_json", "_dump_nccl_trace_json"
 
 
 class FlightRecorder:
     """NCCL's dump asks the device, and may never return. So a thread that can be lost makes it."""
 
-    def __init__(self) -> None:
-        self._thread: threading.Thread | None = None
+    def __init__(self, select_device: Callable[[], bool]) -> None:
+        """`select_device` prepares the calling thread, and says whether the rank has a device."""
+        self._select_device = select_device
+        self._errands: Errands[list[dict[str, Any]]] = Errands("otel-train-collectives")
 
     def unfinished(self) -> list[dict[str, Any]] | None:
         """Oldest first. None if the recorder does not answer, or this torch has none."""
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
             return []
-        if self._thread is not None and self._thread.is_alive():
-            return None
-        answers: list[list[dict[str, Any]]] = []
+        return self._errands.run(self._ask, _ANSWER_SECONDS)
 
-        def ask() -> None:
-            with tolerating(KeyError, RuntimeError, TypeError, ValueError):
-                answers.append(_read())
-
-        self._thread = threading.Thread(target=ask, name="otel-train-collectives", daemon=True)
-        self._thread.start()
-        self._thread.join(_ANSWER_SECONDS)
-        return answers[0] if answers else None
+    def _ask(self) -> list[dict[str, Any]] | None:
+        with contextlib.suppress(KeyError, RuntimeError, TypeError, ValueError):
+            return _read((_HOST_DUMP, _NCCL_DUMP) if self._select_device() else (_HOST_DUMP,))
+        return None
 
 
-def _read() -> list[dict[str, Any]]:
+def _read(names: tuple[str, ...]) -> list[dict[str, Any]]:
     bindings = vars(torch._C._distributed_c10d)
-    dumps = [json.loads(bindings[name](True, True)) for name in DUMPS if name in bindings]
+    dumps = [json.loads(bindings[name](True, True)) for name in names if name in bindings]
     if not dumps:
-        raise KeyError(DUMPS)
+        raise KeyError(names)
     entries = [entry for dump in dumps for entry in dump.get("entries", ())]
     entries = [e for e in entries if not e["retired"] and e["state"] != "completed"]
     entries.sort(key=lambda entry: entry["time_created_ns"])

@@ -90,6 +90,14 @@ def stream_id_reader(device: torch.device) -> Callable[[], int]:
     return lambda: read(device.index)[0]
 
 
+def cuda_devices_in_use() -> list[int]:
+    """Those on which the process has a context. Asking makes none."""
+    has_context = getattr(torch._C, "_cuda_hasPrimaryContext", None)
+    if has_context is None or not torch.cuda.is_initialized():
+        return []
+    return list(filter(has_context, range(torch.cuda.device_count())))
+
+
 def in_custom_function() -> bool:
     """Inside an autograd.Function's forward, which unlike no_grad turns forward AD off too."""
     return not _forward_ad_enabled() and not torch.is_inference_mode_enabled()

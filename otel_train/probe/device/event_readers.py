@@ -45,10 +45,10 @@ class RuntimeReader:
         self._answer = ctypes.addressof(self._milliseconds)
 
     def enter(self, device_index: int) -> None:
-        """Prepare a thread of our own for asking."""
+        """Prepare a thread of our own. Any other first call could make a context on device 0."""
+        self._is_ready(self._runtime.cudaSetDevice(device_index))
         mode = ctypes.c_int(_RELAXED_CAPTURE)
         self._is_ready(self._runtime.cudaThreadExchangeStreamCaptureMode(ctypes.byref(mode)))
-        self._is_ready(self._runtime.cudaSetDevice(device_index))
 
     def has_passed(self, event: Any) -> bool:
         return self._is_ready(self._query(event.event_id))

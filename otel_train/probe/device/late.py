@@ -89,6 +89,12 @@ class _Slots:
 _slots: dict[str, _Slots] = {}
 
 
+def pin_slots(device: torch.device) -> None:
+    """Pinning takes locks across the whole driver, so it is best done before the first step."""
+    if device.type not in _slots:
+        _slots[device.type] = _Slots(device)
+
+
 def stage(value: Tensor, *, may_pin: bool) -> Late | None:
     """The copy is in stream order, so the script may overwrite the tensor at once."""
     device = value.device
@@ -98,7 +104,7 @@ def stage(value: Tensor, *, may_pin: bool) -> Late | None:
         if device.type not in _slots:
             if not may_pin:
                 return None
-            _slots[device.type] = _Slots(device)
+            pin_slots(device)
         return _slots[device.type].copy(value)
     except RuntimeError as error:
         if is_device_error(error):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from time import perf_counter
 
@@ -11,8 +12,11 @@ from torch import nn
 from otel_train.probe.analysis.optimizers import Optimizers
 from otel_train.probe.analysis.ownership import Ownership
 from otel_train.probe.analysis.precision import allows_tf32
+from otel_train.probe.compat import private
+from otel_train.probe.device import late
 from otel_train.probe.device.backend import DEVICE_TYPES, is_capturing, open_device
 from otel_train.probe.device.clock import DeviceClock
+from otel_train.probe.device.event_readers import RuntimeReader
 from otel_train.probe.device.memory import Memory
 from otel_train.probe.device.parts import MemoryParts
 from otel_train.probe.recorder import Recorder
@@ -21,7 +25,7 @@ INTERVAL_SECONDS = 1.0
 
 
 class DeviceSelection:
-    """For the script's threads only."""
+    """For the script's threads only, but for `select_on_own_thread`."""
 
     def __init__(self, recorder: Recorder, ownership: Ownership, optimizers: Optimizers) -> None:
         self.memory = Memory()
@@ -67,6 +71,23 @@ class DeviceSelection:
         devices = (first.device for first in firsts if first is not None)
         self.memory.device = next((d for d in devices if d.type in DEVICE_TYPES), None)
         self.memory.read(off_peak=True)
+        if self.memory.device is not None and not is_capturing(self.memory.device.type):
+            late.pin_slots(self.memory.device)
+
+    def select_on_own_thread(self) -> bool:
+        """Prepare a thread of ours for calls to CUDA. False if the rank has no context there.
+
+        A new thread starts on device 0, where its first call would take a context of half a GiB.
+        """
+        in_use = private.cuda_devices_in_use()
+        own = self.memory.device
+        index = own.index if own is not None and own.index in in_use else next(iter(in_use), None)
+        if index is None:
+            return False
+        torch.cuda.set_device(index)
+        with contextlib.suppress(AttributeError):  # this torch keeps its runtime to itself
+            RuntimeReader(holds_gil=False).enter(index)
+        return True
 
     def look(self) -> None:
         """At how many devices the model is on, and at the settings that decide its peak."""

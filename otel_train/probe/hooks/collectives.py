@@ -23,8 +23,7 @@ from otel_train.probe.compat import private
 from otel_train.probe.probe import Probe
 
 COLLECTIVE = re.compile(
-    r"_?(all_?reduce|all_?gather|reduce|broadcast|all_?to_?all|gather|scatter|(monitored_)?barrier"
-    r"|end_coalescing)\w*"
+    r"_?(all_?reduce|all_?gather|reduce|broadcast|all_?to_?all|gather|scatter|barrier)\w*"
 )
 
 Begun = tuple[Time | None] | None
@@ -41,7 +40,7 @@ class CollectiveHooks:
         # The stream that an event was recorded on, and that stream's count at the time.
         self._events: WeakIdentityMap[Any, tuple[int, int]] = WeakIdentityMap()
         self._ddp_groups: list[meshes.Group] = []
-        self._follows_backward = False
+        self._follows_backward = self._launch_holds_stream = False
         on_last = probe.patcher.guard(self._begin_wait, patch=PATCH)
         self._on_first_node = probe.patcher.guard(lambda _: private.after_last_gradient(on_last))
         probe.discovery.evidence_providers.append(self._add_evidence)
@@ -60,14 +59,27 @@ class CollectiveHooks:
             if isinstance(begun[0], Mark) and isinstance(at, Mark):
                 begun[0].wait_end = at
 
-    def before_collective(self, *_: Any) -> Begun:
+    def before_wait(self, *_: Any, holds_stream: bool = True) -> Begun:
         clock = self._recorder.clock
         if clock is not None and self._recorder.captured is None:
             stream = clock.device.stream_id()
             if stream != clock.stream_id:
                 self._queued[stream] += 1
                 return None
-        return self._begin_wait()
+        return self._begin_wait() if holds_stream or clock is None else None
+
+    def before_launch(self, args: Args, kwargs: Kwargs) -> Begun:
+        """An asynchronous one gets no timing event, which could keep it from overlapping."""
+        options = kwargs.get("opts", args[-1])
+        self._launch_holds_stream = not getattr(options, "asyncOp", True)
+        return self.before_wait(holds_stream=self._launch_holds_stream)
+
+    def before_coalescing(self, *_: Any) -> None:
+        self._launch_holds_stream = False
+
+    def before_coalesced_launch(self, *_: Any) -> Begun:
+        """It launches the collectives that came before it, and is asynchronous if they were."""
+        return self.before_wait(holds_stream=self._launch_holds_stream)
 
     # Streams. One that has run no collective, such as a stream that copies batches, is no concern.
 
@@ -148,14 +160,19 @@ _Hooks, _DDP = CollectiveHooks, "torch.nn.parallel.distributed"
 _BACKWARD = Wrap("torch.autograd", "backward", _Hooks.before_backward)
 
 
-def _wait(module: str, path: str, before: Any = _Hooks.before_collective) -> Wrap:
+def _wait(module: str, path: str, before: Any = _Hooks.before_wait) -> Wrap:
     return Wrap(module, path, before, _Hooks.end_wait)
 
 
 def _wraps() -> list[Wrap]:
     names = filter(COLLECTIVE.fullmatch, vars(dist.ProcessGroup))
-    wraps = [_wait("torch.distributed", f"ProcessGroup.{name}") for name in names]
+    wraps = [
+        _wait("torch.distributed", f"ProcessGroup.{name}", _Hooks.before_launch) for name in names
+    ]
     wraps += [
+        Wrap("torch.distributed", "ProcessGroup._start_coalescing", _Hooks.before_coalescing),
+        _wait("torch.distributed", "ProcessGroup._end_coalescing", _Hooks.before_coalesced_launch),
+        _wait("torch.distributed", "ProcessGroup.monitored_barrier"),
         _wait("torch.distributed", "Work.wait"),
         # DTensor calls the first, and compiled code the second.
         _wait("torch._ops", "ops._c10d_functional.wait_tensor._op"),

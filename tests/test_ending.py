@@ -101,6 +101,17 @@ def test_os_exit_with_status_0_finishes_the_run_and_loses_no_step(node, ending):
     assert (rows[-1]["state"], node.scrape().states()) == ("finished", {0: "finished"})
 
 
+def test_a_rank_whose_exit_status_never_comes_has_finished(node):
+    source = """
+        import atexit
+        atexit.register(os._exit, 0)  # to skip a teardown that may hang
+        otel_train.instrument(model)
+        raise SystemExit
+    """
+    node.script(source).finish()
+    assert node.scrape().states() == {0: "finished"}
+
+
 def test_os_exit_in_an_except_block_names_the_error(node):
     source = "otel_train.instrument(model, run_id='r', log_dir='.')\n" + HANDLED + "os._exit(1)"
     node.script(source, cwd=node.directory).finish(1)

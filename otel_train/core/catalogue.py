@@ -99,7 +99,7 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
         Metric("train.last_checkpoint.timestamp", "s", "last_checkpoint_time",
                "When the last checkpoint was written, in Unix time."),
         Metric("train.last_idle.timestamp", "s", "last_idle_time",
-               "When the rank was last in the phase `idle`, in Unix time. Only in a notebook, or between trainers."),
+               "When the rank was last in the phase `idle`, in Unix time. Absent if it never was."),
         Metric("train.step.duration", "s", "step_seconds",
                "Mean step time in the window, less eval, generate, checkpoint and idle time."),
         Metric("train.step.max_duration", "s", "max_step_seconds",

@@ -15,6 +15,8 @@ from otel_train.export.rank_files import is_alive
 _PUSH_SECONDS = 1.0
 # No scraper that is still there leaves a longer gap than this.
 _SCRAPER_GONE_SECONDS = 300.0
+# Python and torch get this long to end before the exit status is written.
+_TEARDOWN_SECONDS = 120.0
 _POLL_SECONDS = 0.02
 
 
@@ -78,6 +80,5 @@ def _wait(done: Callable[[], bool], seconds: float) -> None:
 def main(arguments: Sequence[str]) -> None:
     """The helper of `wait_at_exit`. The pipe that it has inherited closes as it ends."""
     lock_path, directory, seconds, scrape, *pushes = arguments
-    while is_alive(Path(lock_path)):
-        time.sleep(_POLL_SECONDS)
+    _wait(lambda: not is_alive(Path(lock_path)), _TEARDOWN_SECONDS)
     Delivery(Path(directory), float(seconds), bool(scrape), pushes).wait()

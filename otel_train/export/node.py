@@ -217,10 +217,9 @@ class NodeExport:
 
         start_thread("otel-train-endpoint", serve)
 
-    @property
-    def can_await_exit_status(self) -> bool:
-        """Not if the rank is the endpoint, which then ends along with Python."""
-        return at_exit.IS_AVAILABLE and self._own_seat is None
+    def await_exit_status(self) -> None:
+        """It has no effect if the rank is the endpoint, which then ends along with Python."""
+        self.file.awaits_status = at_exit.IS_AVAILABLE and self._own_seat is None
 
     def delivery(self, linger_seconds: float) -> Delivery:
         """What an ending rank must wait for, where the endpoint would not outlast it."""

@@ -47,6 +47,8 @@ class RankFile:
         # The rank's last words go into this file: its exit status, or SIGTERM's mark.
         self.lock: int | None = None
         self.locks_taken = 0
+        # Its last state is shown as `running` for as long as the exit status may yet come.
+        self.awaits_status = False
         self.take_lock()
 
     def holds_lock(self) -> bool:
@@ -67,7 +69,8 @@ class RankFile:
 
     def write(self, snapshot: Snapshot) -> None:
         known = {name: value for name, value in vars(snapshot).items() if value is not None}
-        write_json(self.path, {"format": FORMAT, "written": time.monotonic(), "snapshot": known})
+        document = {"format": FORMAT, "written": time.monotonic(), "snapshot": known}
+        write_json(self.path, document | {"awaits_status": self.awaits_status})
 
     def write_exit_status(self, status: int) -> None:
         if self.lock is not None:
@@ -169,18 +172,21 @@ class RankReader:
         lock_path = path.with_suffix(".lock")
         # The lock first: a rank writes its last snapshot before it lets go.
         alive = is_alive(lock_path)
-        if (parsed := _parse(read_json(path))) is None:
+        if (parsed := _parse(document := read_json(path))) is None:
             self._note_damage(path)
             return None
         snapshot, written = parsed
         now, phase, status = time.monotonic(), snapshot.phase, None
+        words = b"" if alive else _last_words(lock_path)
+        if document.get("awaits_status") and (alive or words):
+            snapshot = dataclasses.replace(snapshot, state="running")
         if alive:
             _last_alive[path] = now
         elif not 0 <= now - _last_alive.get(path, written) < ENDED_SECONDS:
             with contextlib.suppress(OSError):
                 _delete(path)
             return None
-        elif len((words := _last_words(lock_path)).removesuffix(SIGTERM_MARK)) == 1:
+        elif len(words.removesuffix(SIGTERM_MARK)) == 1:
             snapshot = _after_exit(snapshot, status := words[0])
         elif snapshot.state == "running":
             state = "stopped" if words else "lost"

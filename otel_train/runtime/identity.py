@@ -163,10 +163,11 @@ class RunIdentity:
             config=config_digest(self._settings.config),
             is_shared=is_shared,
         )
+        if self._settings.log_dir is None:
+            path.touch(mode=0o600)
+            starts.delete_unused(path.parent, _KEEP_SECONDS)
         starts.append(path, **vars(own))
         self._known = _Known(own, earlier)
-        if self._settings.log_dir is None:
-            starts.delete_unused(path.parent, _KEEP_SECONDS)
 
     def _find_start(self, path: Path) -> None:
         found, ports = starts.read(path), ("", os.environ.get("MASTER_PORT"))

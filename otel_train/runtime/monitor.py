@@ -65,8 +65,6 @@ class Monitor:
         self._cpu_seconds = 0.0
         self._state = "running"
         self._failure: Failure | None = None
-        # The endpoint shows the rank as running until its exit status is known.
-        self._awaits_status = False
         self._incidents = IncidentReporter(session, faults)
         self._progress: Progress | None = None  # as of the latest snapshot
         self._ended_at: float | None = None
@@ -218,8 +216,7 @@ class Monitor:
         with_incident = self._incidents.watch.book.take_steps()
         if self._node is not None and (final or not self._is_stopping):
             self._incidents.publish(news)
-            shown = replace(snapshot, state="running") if self._awaits_status else snapshot
-            self._node.publish(shown, with_incident)
+            self._node.publish(snapshot, with_incident)
         if final or not self._is_stopping:
             self._write_journal(snapshot, final)
         with self._faults.shield("export", "logging"):
@@ -290,7 +287,7 @@ class Monitor:
             self.foresee(state, failure)
             self._fold_the_rest()
             if awaits_status and self._node is not None and self._outcome()[0] == "finished":
-                self._awaits_status = self._node.can_await_exit_status
+                self._node.await_exit_status()
             self._publish(final=True)
             with self._faults.shield("export", "recording the end"):
                 self._identity.end(self._latest.state, self._latest.global_step)
@@ -302,7 +299,7 @@ class Monitor:
         if self._journal is not None:
             self._journal.close()
         self._ended_at = time.monotonic()
-        if self._node is not None and not self._awaits_status:
+        if self._node is not None and not self._node.file.awaits_status:
             with self._faults.shield("export", "closing the export"):
                 if self._node.file.lock is not None:
                     sigterm_marker.remove(self._node.file.lock)
@@ -316,7 +313,7 @@ class Monitor:
             return
         with self._faults.shield("export", "waiting for the last scrape"):
             delivery = self._node.delivery(seconds)
-            if self._awaits_status:
+            if self._node.file.awaits_status:
                 delivery.wait_at_exit(self._node.file.lock_path)
             else:
                 delivery.wait()

@@ -180,6 +180,20 @@ def test_reading_a_stalled_ranks_collectives_leaves_the_first_device_alone(scrip
     assert job.out.split() == ["all_reduce", "0"]
 
 
+def test_os_exit_loses_no_step_that_the_device_was_still_running(script, tmp_path):
+    source = """
+        otel_train.instrument(model := Net().cuda(), run_id="r", log_dir=sys.argv[1])
+        train(model, 3, loss=2)
+        gpu_work(0.3)
+        train(model, 2, loss=3)
+        os._exit(0)
+    """
+    script(source, tmp_path).finish()
+    rows = strict_rows(tmp_path / "r" / "rank-0.jsonl")
+    assert [row["loss"] for row in rows if row["type"] == "step"] == [2, 2, 2, 3, 3]
+    assert rows[-1]["state"] == "finished"
+
+
 def coalesced(tensor, **options):
     with dist._coalescing_manager(device=tensor.device, async_ops=options["async_op"]) as works:
         dist.all_reduce(tensor)

@@ -243,5 +243,7 @@ def test_lightnings_manual_optimization_has_a_target_only_if_one_is_set(max_step
     run = otel_train.instrument(task)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, max_steps=max_steps, **quiet)
+    at_end = []
+    task.on_train_end = lambda: at_end.append(clean(run))
     trainer.fit(task, DataLoader(ids(6, 32), 2))
-    assert (clean(run).global_step, clean(run).target_steps) == (trainer.global_step, target)
+    assert (at_end[0].global_step, at_end[0].target_steps) == (trainer.global_step, target)

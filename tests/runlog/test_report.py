@@ -59,7 +59,8 @@ def test_thinning_keeps_each_spike_and_marks_what_is_not_finite(tmp_path):
 def test_it_hides_no_loss_that_is_not_finite(tmp_path, attempts, words):
     rows = []
     for number, losses in enumerate(attempts):
-        rows += part(range(1, len(losses) + 1), [None, *losses].__getitem__, at=100 * number)
+        steps = range(1, len(losses) + 1)
+        rows += part(steps, [None, *losses].__getitem__, at=100 * number, end="failed")
     assert words in as_report(write(tmp_path, rows))[0]
 
 

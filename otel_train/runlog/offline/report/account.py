@@ -64,7 +64,7 @@ def _loss(history: History, column: Column) -> list[str]:
     if len(bad):
         said.append(f"It was not finite in {formats.count(len(bad), 'step')}.")
         said.append(f"The first was step {bad[0]:,}.")
-    elif any(part.has_nonfinite_loss for attempt in history.attempts for part in attempt):
+    elif any(p.has_nonfinite_loss for own in history.passes for a in own.attempts for p in a):
         said.append("It was not finite in steps that were later repeated.")
     return said
 

@@ -6,10 +6,11 @@ order to wait for it or to put it off, would otherwise reach a thread of ours an
 
 from __future__ import annotations
 
+import queue
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -36,6 +37,26 @@ def start_thread(name: str, function: Callable[[], object]) -> threading.Thread:
     with signals_blocked():
         thread.start()
     return thread
+
+
+class Doorbell:
+    """Wakes a thread of ours. Unlike threading.Event, an interrupt cannot leave a lock held."""
+
+    def __init__(self) -> None:
+        self._rings: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    @property
+    def is_unanswered(self) -> bool:
+        return not self._rings.empty()
+
+    def ring(self) -> None:
+        if self._rings.empty():
+            self._rings.put(None)
+
+    def wait(self, seconds: float | None = None) -> None:
+        """Return once it has been rung, or after that long."""
+        with suppress(queue.Empty):
+            self._rings.get(timeout=None if seconds is None else max(seconds, 0.0))
 
 
 class Errands(Generic[T]):

@@ -16,7 +16,7 @@ from otel_train.core.plugins import declared_in
 from otel_train.core.records import Progress, Snapshot, StepRecord
 from otel_train.core.settings import Settings
 from otel_train.core.sources import Source
-from otel_train.core.threads import start_thread
+from otel_train.core.threads import Doorbell, start_thread
 from otel_train.export.directory import fill_standard_descriptors
 from otel_train.export.node import NodeExport
 from otel_train.incidents.watch import News
@@ -58,7 +58,7 @@ class Monitor:
             *(make(faults) for make in declared_in("otel_train.sources", "SOURCE")),
         ]
         self._lock = threading.RLock()
-        self._wake = threading.Event()
+        self._wake = Doorbell()
         self._is_stopping = self._is_due = False
         self._thread: threading.Thread | None = None
         self._node: NodeExport | None = None
@@ -169,8 +169,8 @@ class Monitor:
 
     def _hurry(self) -> None:
         """From the training thread, when its queue of events has grown long."""
-        if not self._wake.is_set():
-            self._wake.set()
+        if not self._wake.is_unanswered:
+            self._wake.ring()
         elif len(self._session.probe.recorder.queue) > MAX_QUEUE and self._lock.acquire(False):
             try:
                 self._fold()
@@ -180,7 +180,7 @@ class Monitor:
     def _publish_soon(self) -> None:
         """A rank that dies or holds the GIL in its first second is then known to have trained."""
         self._is_due = True
-        self._wake.set()
+        self._wake.ring()
 
     def _run(self) -> None:
         due_at = time.monotonic() + PUBLISH_SECONDS
@@ -196,10 +196,6 @@ class Monitor:
                 self._publish(final=False, is_early=True)
             else:
                 self._fold()
-            if self._wake.is_set() and not self._is_stopping:
-                self._wake.clear()
-                if self._is_stopping or self._is_due:
-                    self._wake.set()
             self._cpu_seconds = time.thread_time()
 
     def _publish(self, *, final: bool, is_early: bool = False) -> None:
@@ -280,7 +276,7 @@ class Monitor:
     def stop(self, state: str | None, failure: Failure | None, *, awaits_status: bool) -> None:
         """With no state, the run is taken off the endpoint."""
         self._is_stopping = True
-        self._wake.set()
+        self._wake.ring()
         if self._thread is not None and threading.current_thread() is not self._thread:
             self._thread.join(1.0)
         if state is not None:

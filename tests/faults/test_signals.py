@@ -71,9 +71,36 @@ RANDOM_MOMENTS = """
 
 def test_signals_at_random_moments_arrive_as_often_as_without_us(node):
     plain, ours, later_steps = json.loads(node.script(RANDOM_MOMENTS).finish().out)
-    # torch and Python lose one now and then by themselves. One in four was lost in our hooks.
+    # torch and Python lose one now and then by themselves. Swallowing hooks lose one in three.
     assert plain >= 590 and ours >= plain - 3
     assert later_steps == 2
+
+
+def test_an_interrupt_as_the_background_thread_is_woken_leaves_no_lock_held(node):
+    """Python's own Event keeps its lock for good if it is interrupted as it lets go of it."""
+    source = """
+        import itertools
+        from otel_train.probe import recorder
+        recorder.LONG_QUEUE = 0  # so that each hook wakes that thread
+        def interrupt(frame, event, _):
+            callers = [frame]
+            while callers[-1].f_back:
+                callers.append(callers[-1].f_back)
+            is_waking = any(caller.f_code.co_name == "_hurry" for caller in callers)
+            if is_waking and event in ("call", "c_return") and next(events) == moment:
+                raise KeyboardInterrupt
+        for moment in range(20):
+            with otel_train.instrument(model) as run:
+                events = itertools.count()
+                sys.setprofile(interrupt)
+                try:
+                    train(20)
+                except KeyboardInterrupt:
+                    print("interrupted")
+                sys.setprofile(None)
+    """
+    job = node.script(source, OTEL_METRICS_EXPORTER="none").finish(seconds=120)
+    assert job.out.count("interrupted") == 20
 
 
 def test_no_code_of_ours_runs_as_objects_are_collected_or_freed():

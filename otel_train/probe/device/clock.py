@@ -14,7 +14,7 @@ import torch
 
 from otel_train.core.events import Mark, Time
 from otel_train.core.interruptions import pass_on_interruption, tolerating
-from otel_train.core.threads import start_thread
+from otel_train.core.threads import Doorbell, start_thread
 from otel_train.probe.device.backend import Device
 from otel_train.probe.device.event_readers import EventReader, RuntimeReader, TorchReader
 
@@ -47,7 +47,7 @@ class DeviceClock:
         self._behind_at = 0.0  # when the device was last seen to be short of the marks now due
         self._is_capturing = self._has_stopped = False
         self._lock = threading.RLock()
-        self._asked, self._answered = threading.Event(), threading.Event()
+        self._asked, self._answered = Doorbell(), Doorbell()
         self._reader: EventReader = TorchReader()
         if device.is_nvidia:
             with tolerating(AttributeError, RuntimeError):
@@ -108,15 +108,15 @@ class DeviceClock:
     def refresh(self) -> bool:
         """Like `poll`, from other threads. It waits only briefly for the device's answer."""
         if self.asked_at is not None and self._due:
-            self._answered.clear()
-            self._asked.set()
+            self._answered.wait(0)  # an answer that came too late
+            self._asked.ring()
             self._answered.wait(_ANSWER_SECONDS)
         return not self._due
 
     def stop(self) -> None:
         """The marks that are still due get the host's time, and their steps get none."""
         self._has_stopped = True
-        self._asked.set()
+        self._asked.ring()
         with contextlib.suppress(IndexError):
             while True:
                 _unanswered(self._due.popleft())
@@ -125,15 +125,17 @@ class DeviceClock:
         try:
             reader = RuntimeReader(holds_gil=False)
             reader.enter(self.device.place.index)
-            while self._asked.wait() and not self._has_stopped:
-                self._asked.clear()
+            while True:
+                self._asked.wait()
+                if self._has_stopped:
+                    return
                 with self._lock:
                     self._read(reader)
-                self._answered.set()
+                self._answered.ring()
                 self.cpu_seconds = time.thread_time()
         except (RuntimeError, AttributeError):
             self.asked_at = None
-            self._answered.set()
+            self._answered.ring()
 
     def _read(self, reader: EventReader) -> None:
         asked_at, marks = perf_counter(), list(self._due)

@@ -42,9 +42,10 @@ def remember(name: str, value: str) -> None:
 
 def remember_surroundings() -> None:
     """Take note of the secrets in the environment and on the command line, as they now are."""
-    options = [(name, value) for name, value in pairwise(sys.argv) if name.startswith("-")]
+    words = list(map(str, sys.argv))
+    options = [(name, value) for name, value in pairwise(words) if name.startswith("-")]
     given = [(name, value) for name, value in options if "=" not in name and value[:2] != "--"]
-    _remember_all((*os.environ.copy().items(), *given, ("", repr(sys.argv))))
+    _remember_all((*os.environ.copy().items(), *given, ("", repr(words))))
 
 
 def without_known(text: str) -> str:

@@ -13,7 +13,8 @@ from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
 
-from tests.support.processes import free_port, fresh_node
+from tests.support.ports import free_port
+from tests.support.processes import fresh_node
 
 STEPS, DEEP_STEPS = 200, 40
 WORKER = Path(__file__).with_name("loops.py")

@@ -4,7 +4,7 @@ from importlib import metadata
 import pytest
 
 from otel_train.cli import main
-from tests.support.processes import free_port
+from tests.support.ports import free_port
 
 
 def doctor(capsys):

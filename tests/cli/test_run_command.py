@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.processes import PRELUDE, free_port
+from tests.support.ports import free_port
+from tests.support.processes import PRELUDE
 
 UNEDITED = PRELUDE.replace(", otel_train", "")
 RUN = ("-m", "otel_train", "run")

@@ -6,7 +6,8 @@ import pytest
 import otel_train
 from tests.support.collectors import http_collector
 from tests.support.models import Gpt
-from tests.support.processes import eventually, free_port, get
+from tests.support.ports import free_port
+from tests.support.processes import eventually, get
 
 SERVE = ("-m", "otel_train", "serve")
 

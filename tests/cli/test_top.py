@@ -7,7 +7,7 @@ from otel_train import Snapshot
 from otel_train.cli import main
 from otel_train.incidents.status import diagnose
 from tests.support.models import Gpt, train
-from tests.support.processes import free_port
+from tests.support.ports import free_port
 
 
 def test_the_table_shows_each_figure_and_labels_stay_text(node, capsys):

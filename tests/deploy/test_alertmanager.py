@@ -8,7 +8,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from benchmarks import hosts
 from deploy.generator import rules
 from tests.support import fleet
-from tests.support.processes import ROOT, Prometheus, eventually, free_port, get, program
+from tests.support.ports import free_port
+from tests.support.processes import ROOT, Prometheus, eventually, get, program
 
 
 def receiver(messages):

@@ -10,7 +10,8 @@ import yaml
 from deploy.generator import rules
 from tests.support.boards import BOARDS
 from tests.support.cluster import Cluster
-from tests.support.processes import ROOT, Prometheus, eventually, free_port, fresh_node, program
+from tests.support.ports import free_port
+from tests.support.processes import ROOT, Prometheus, eventually, fresh_node, program
 
 EXAMPLES = ROOT / "deploy" / "kubernetes"
 

@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 
 from tests.support.cluster import output
-from tests.support.processes import ROOT, eventually, free_port
+from tests.support.ports import free_port
+from tests.support.processes import ROOT, eventually
 
 DEPLOY = ROOT / "deploy"
 

@@ -10,16 +10,8 @@ import yaml
 from deploy.generator import rules
 from otel_train.core.catalogue import INFO_LABELS, RANK_LABELS
 from tests.support.boards import MARKS, TARGETS, interpolate
-from tests.support.processes import (
-    ROOT,
-    Prometheus,
-    Store,
-    eventually,
-    free_port,
-    fresh_node,
-    get,
-    program,
-)
+from tests.support.ports import free_port
+from tests.support.processes import ROOT, Prometheus, Store, eventually, fresh_node, get, program
 
 STORES = ROOT / "deploy" / "stores"
 SAVED, KILLED, LAST = 24, 32, 48

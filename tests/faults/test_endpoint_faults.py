@@ -12,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.collectors import http_collector
-from tests.support.processes import Scrape, eventually, free_port, get
+from tests.support.ports import free_port
+from tests.support.processes import Scrape, eventually, get
 from tests.support.trial import trial
 
 

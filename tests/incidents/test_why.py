@@ -9,7 +9,8 @@ from otel_train.incidents.account import account_of
 from otel_train.incidents.evidence import Rank, RunEvidence
 from tests.support import fleet
 from tests.support.incidents import output_of, why
-from tests.support.processes import ROOT, free_port
+from tests.support.ports import free_port
+from tests.support.processes import ROOT
 from tests.support.run_logs import part, row, write
 
 PLACE = {"file": "data.py", "line": 88, "function": "read_shard"}

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import yaml
 
-from tests.support.processes import ROOT, eventually, free_port, get, program
+from tests.support.ports import free_port
+from tests.support.processes import ROOT, eventually, get, program
 
 # Group, version and kind of the custom resources that deploy/ writes or reads.
 KINDS = [

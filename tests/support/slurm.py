@@ -6,7 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.support.processes import ROOT, eventually, free_port, program
+from tests.support.ports import free_port
+from tests.support.processes import ROOT, eventually, program
 
 
 class Slurm:

@@ -6,7 +6,7 @@ Those in `weakref` do. If a signal's handler runs just then, Python discards wha
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Generic, TypeVar
 
@@ -14,7 +14,7 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 
-class WeakIdentityMap(MutableMapping[K, V]):
+class WeakIdentityMap(Generic[K, V]):
     """Maps objects, by their identity, for as long as they live."""
 
     def __init__(self) -> None:
@@ -27,8 +27,15 @@ class WeakIdentityMap(MutableMapping[K, V]):
         # The callback is given the dead reference, which `pop` takes for its default.
         self._entries[id(key)] = weakref.ref(key, partial(self._entries.pop, id(key))), value
 
-    def __delitem__(self, key: K) -> None:
-        del self._entries[id(key)]
+    def get(self, key: K) -> V | None:
+        entry = self._entries.get(id(key))
+        return None if entry is None else entry[1]
+
+    def discard(self, key: K) -> None:
+        self._entries.pop(id(key), None)
+
+    def __contains__(self, key: object) -> bool:
+        return id(key) in self._entries
 
     def __iter__(self) -> Iterator[K]:
         keys = [reference() for reference, _ in self._entries.copy().values()]
@@ -56,7 +63,7 @@ class WeakIdentitySet(Generic[K]):
             self.add(member)
 
     def discard(self, member: K) -> None:
-        self._members.pop(member, None)
+        self._members.discard(member)
 
     def clear(self) -> None:
         self._members.clear()

@@ -95,7 +95,7 @@ class CollectiveHooks:
             if stream is not None and self._queued[stream] > self._awaited[stream]:
                 self._events[args[0]] = stream, self._queued[stream]
             else:
-                self._events.pop(args[0], None)
+                self._events.discard(args[0])
 
     def before_event_wait(self, args: Args, kwargs: Kwargs) -> Begun:
         clock = self._recorder.clock

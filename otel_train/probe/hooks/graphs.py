@@ -38,7 +38,7 @@ class GraphHooks:
 
     def before_replay(self, args: Args, kwargs: Kwargs) -> list[Event] | None:
         self._probe.forwards.lose_sight()
-        captured, waits = self._graphs.get(args[0], ([], False))
+        captured, waits = self._graphs.get(args[0]) or ([], False)
         if waits and (self._recorder.facts.current.placement.world_size or 1) > 1:
             self._recorder.facts.withhold("busy")
             cause = "the waits for other ranks inside a CUDA graph cannot be timed"

@@ -30,7 +30,7 @@ class Faults:
     def guard(
         self, source: str, function: Callable[..., T], on_off: Callable[[], object] | None = None
     ) -> Callable[..., T | None]:
-        """Wrap `function` so that it never raises, and is turned off if it keeps failing."""
+        """Wrap `function` so that no error of ours escapes, and turn it off if it keeps failing."""
         failures = 0.0
         name = getattr(function, "__qualname__", source)
 

@@ -107,7 +107,7 @@ def default_run_id(argv: Sequence[str] | None = None, trial: str | None = None) 
     """
     name, *arguments = _command(argv)
     words = [_launch(), *arguments, *filter(None, [trial])]
-    if name == "default_worker" and (ray_run := _ray_train_run()):
+    if ray_run := _ray_train_run(name):
         name, *words = ray_run  # each of Ray's workers has arguments of its own
     return f"{label_text(name) if name and name[0] != '-' else 'python'}-{_digest(words)[:8]}"
 
@@ -115,7 +115,7 @@ def default_run_id(argv: Sequence[str] | None = None, trial: str | None = None) 
 def command_digest(*more: str) -> str:
     """The same in every rank, launch and resume of one experiment, as far as its command shows."""
     words = _command(None)
-    if words[0] == "default_worker" and (ray_run := _ray_train_run()):
+    if ray_run := _ray_train_run(words[0]):
         words = list(ray_run)
     return _digest([*words, os.environ.get("SLURM_ARRAY_TASK_ID", ""), *more])[:16]
 
@@ -132,8 +132,10 @@ def _digest(words: Sequence[str]) -> str:
     return hashlib.sha256("\0".join(words).encode("utf-8", "backslashreplace")).hexdigest()
 
 
-def _ray_train_run() -> tuple[str, str] | None:
+def _ray_train_run(script: str) -> tuple[str, str] | None:
     """The name and the folder by which Ray Train itself knows a run when it resumes it."""
+    if script != "default_worker":
+        return None
     try:
         context = sys.modules["ray.train"].get_context()
         return context.get_experiment_name(), context.get_storage().experiment_fs_path

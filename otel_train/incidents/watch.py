@@ -85,9 +85,9 @@ class IncidentWatch:
         try:
             steps = [self._steps.popleft() for _ in range(len(self._steps))]
             others = [self._others.popleft() for _ in range(len(self._others))]
-            new_failure = None if failure is self._recorded_failure else failure
+            new_failure = None
             if failure is not self._recorded_failure:  # a notebook's failure is not final
-                self._recorded_failure = failure
+                self._recorded_failure = new_failure = failure
                 for fatal in [i for i in self.book.incidents.values() if i.is_fatal]:
                     self.book.revise(fatal, ended_at=time.time())
             now = time.perf_counter()

@@ -226,7 +226,9 @@ class Monitor:
         snapshot = self.snapshot(patient=patient)
         with self._faults.shield("export", "settling the run's id"):
             self._identity.update()
-        return replace(snapshot, labels={**snapshot.labels, "run_id": self._identity.run_id})
+        if snapshot.labels["run_id"] == (run_id := self._identity.run_id):
+            return snapshot
+        return replace(snapshot, labels={**snapshot.labels, "run_id": run_id})
 
     def _check(self, snapshot: Snapshot, final: bool) -> News | None:
         """Look for incidents, and hand what is new to the journal."""

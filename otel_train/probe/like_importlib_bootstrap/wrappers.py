@@ -13,7 +13,7 @@ from otel_train.probe.compat import private
 
 
 class Listener(NamedTuple):
-    """One run's callbacks around one function. They never raise."""
+    """One run's callbacks around one function. They raise no error of ours."""
 
     before: Callable[[Args, Kwargs], Any] | None
     after: Callable[[Any, Any], object] | None

@@ -63,7 +63,8 @@ def test_nothing_imports_a_hook_or_an_integration(folder):
 def test_an_integration_is_given_none_of_our_internals_and_imports_no_library():
     imported = imports(PACKAGE / "probe" / "integrations")
     allowed = ("library", "reporter", "analysis.layout", "analysis.structure")
-    ours = ("otel_train.core.patches", *(f"otel_train.probe.{name}" for name in allowed))
+    ours = [f"otel_train.probe.{name}" for name in allowed]
+    ours += ["otel_train.core.patches", "otel_train.core.versions"]
     assert imported == under(imported, "torch", *ours, *sys.stdlib_module_names)
 
 

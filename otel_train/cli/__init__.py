@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import re
 import sys
 from collections.abc import Sequence
 
@@ -44,8 +43,3 @@ def positive(text: str) -> int:
     if not (text.isascii() and text.isdigit()) or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
-
-
-def release(version: str) -> tuple[int, ...]:
-    """A version's first two numbers."""
-    return tuple(int(number) for number in re.findall(r"\d+", version)[:2])

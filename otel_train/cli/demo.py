@@ -20,10 +20,11 @@ from statistics import fmean
 
 from rich.console import Console
 
-from otel_train.cli import CommandError, account_view, endpoints, positive, release
+from otel_train.cli import CommandError, account_view, endpoints, positive
 from otel_train.core import formats
 from otel_train.core.records import Snapshot
 from otel_train.core.settings import ExportSettings, read_export_settings
+from otel_train.core.versions import release
 from otel_train.export import seat
 from otel_train.export.node import directory_for
 from otel_train.incidents.account import account_of

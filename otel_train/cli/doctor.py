@@ -19,7 +19,6 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from otel_train.cli import release
 from otel_train.core import formats, launch, messages
 from otel_train.core.faults import Faults
 from otel_train.core.peaks import peak_flops
@@ -30,6 +29,7 @@ from otel_train.core.settings import (
     otlp_package,
     read_settings,
 )
+from otel_train.core.versions import release
 from otel_train.export import directory, seat
 from otel_train.sources import nvml
 

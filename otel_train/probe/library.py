@@ -11,6 +11,7 @@ from torch import nn
 
 from otel_train.core.patches import Patch
 from otel_train.core.plugins import declared_in
+from otel_train.core.versions import Versions
 
 if TYPE_CHECKING:
     from otel_train.probe.analysis.layout.evidence import Evidence
@@ -39,6 +40,8 @@ class Library:
 
     # Its hooks are given a Reporter.
     patch: Patch | None = None
+    # The releases that it supports. A test holds every file to declaring them.
+    versions: Versions | None = None
     trainers: tuple[Trainer, ...] = ()
     # Its classes that add nothing to a model's work, and the attribute that holds the model.
     wrappers: Mapping[str, str] = field(default_factory=dict)

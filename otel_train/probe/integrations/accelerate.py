@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from otel_train.core.patches import Args, Kwargs, Patch, Wrap
+from otel_train.core.versions import Versions
 from otel_train.probe.library import Library
 from otel_train.probe.reporter import Reporter, saver
 
@@ -36,4 +37,5 @@ LIBRARY = Library(
         only_with=_MODULE,
     ),
     live_attributes=("_old_forward", "_hf_hook"),
+    versions=Versions("accelerate", "1.0", "1.16"),
 )

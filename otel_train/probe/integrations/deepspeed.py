@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from otel_train.core.patches import RAISED, Args, Kwargs, Patch, Wrap
+from otel_train.core.versions import Versions
 from otel_train.probe.analysis.layout import meshes
 from otel_train.probe.analysis.layout.evidence import Evidence
 from otel_train.probe.analysis.structure import is_a
@@ -71,4 +72,5 @@ LIBRARY = Library(
     # ZeRO-3 empties a parameter.
     weight_shape=lambda parameter: getattr(parameter, "ds_shape", None),
     layout=_layout,
+    versions=Versions("deepspeed", "0.20", "0.20"),
 )

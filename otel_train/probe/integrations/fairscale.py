@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
+from otel_train.core.versions import Versions
 from otel_train.probe.analysis.layout.evidence import Evidence
 from otel_train.probe.library import Library
 
@@ -19,4 +20,7 @@ def _layout(evidence: Evidence, modules: list[nn.Module]) -> None:
     evidence.add_parallel_state("fairscale.nn.model_parallel.initialize", _GROUPS)
 
 
-LIBRARY = Library(layout=_layout)
+LIBRARY = Library(
+    layout=_layout,
+    versions=Versions("fairscale", "0.4", "0.4"),
+)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from otel_train.core.patches import Args, Kwargs, Patch, Wrap, argument
+from otel_train.core.versions import Versions
 from otel_train.probe.library import Library
 from otel_train.probe.reporter import Reporter
 
@@ -24,5 +25,6 @@ LIBRARY = Library(
         (Wrap(_EVENTS, "EventManager.trigger", _before_event),),
         Reporter,
         only_with=_EVENTS,
-    )
+    ),
+    versions=Versions("ipython", "8.0", "9.19"),
 )

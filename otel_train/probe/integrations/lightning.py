@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 from otel_train.core.patches import RAISED, Args, Kwargs, Patch, Wrap, argument
+from otel_train.core.versions import Versions
 from otel_train.probe.library import Library, Trainer
 from otel_train.probe.reporter import Reporter, saver, trainer_loop
 
@@ -75,4 +76,5 @@ LIBRARY = Library(
     trainers=tuple(Trainer(m, "fit", attrgetter("global_step"), _total_steps) for m in _TRAINERS),
     wrappers={"_FabricModule": "_original_module"},
     live_attributes=("_trainer", "_fabric"),
+    versions=Versions("lightning", "2.2", "2.6", ("pytorch-lightning", "lightning-fabric")),
 )

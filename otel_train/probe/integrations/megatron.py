@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from otel_train.core.patches import RAISED, Args, Kwargs, Patch, Wrap, argument
+from otel_train.core.versions import Versions
 from otel_train.probe.analysis.layout.evidence import Evidence
 from otel_train.probe.library import Library, StageInput
 from otel_train.probe.reporter import Reporter
@@ -90,4 +91,5 @@ LIBRARY = Library(
     model_packages=("megatron",),
     layout=_layout,
     stage_input=_stage_input,
+    versions=Versions("megatron-core", "0.16", "0.21"),
 )

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from otel_train.core.patches import RAISED, Args, Kwargs, Patch, Wrap, argument
+from otel_train.core.versions import Versions
 from otel_train.probe.analysis.layout.evidence import Evidence
 from otel_train.probe.library import Library, Trainer
 from otel_train.probe.reporter import Reporter, trainer_loop
@@ -66,4 +67,5 @@ LIBRARY = Library(
     ),
     model_packages=("nanotron",),
     layout=_layout,
+    versions=Versions("nanotron", "0.4", "0.4"),
 )

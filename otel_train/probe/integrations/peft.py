@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from otel_train.core.patches import RAISED, Args, Patch, Wrap
+from otel_train.core.versions import Versions
 from otel_train.probe.analysis.structure import is_a
 from otel_train.probe.library import Library
 from otel_train.probe.reporter import Reporter, saver
@@ -36,4 +37,5 @@ LIBRARY = Library(
     adds_positions=_adds_positions,
     path_parts=("base_layer", "original_module", "modules_to_save", "default"),
     model_packages=("peft",),
+    versions=Versions("peft", "0.13", "0.22"),
 )

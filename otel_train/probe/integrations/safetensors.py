@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from otel_train.core.patches import Patch
+from otel_train.core.versions import Versions
 from otel_train.probe.library import Library
 from otel_train.probe.reporter import Reporter, saver
 
@@ -15,5 +16,6 @@ LIBRARY = Library(
         (saver(_MODULE, "save_file"),),
         Reporter,
         only_with=_MODULE,
-    )
+    ),
+    versions=Versions("safetensors", "0.4", "0.8"),
 )

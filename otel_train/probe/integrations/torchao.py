@@ -6,6 +6,7 @@ import re
 
 from torch import nn
 
+from otel_train.core.versions import Versions
 from otel_train.probe.library import Library
 
 _FP8 = re.compile(r"Float8|FP8")
@@ -18,4 +19,7 @@ def _runs_in_fp8(module: nn.Module) -> bool:
     return any(k.__module__.startswith("torchao.") and _FP8.search(k.__name__) for k in kinds)
 
 
-LIBRARY = Library(runs_in_fp8=_runs_in_fp8)
+LIBRARY = Library(
+    runs_in_fp8=_runs_in_fp8,
+    versions=Versions("torchao", "0.7", "0.18"),
+)

@@ -9,6 +9,7 @@ from operator import attrgetter
 from typing import Any
 
 from otel_train.core.patches import Patch, Wrap
+from otel_train.core.versions import Versions
 from otel_train.probe.library import Library, Trainer
 from otel_train.probe.reporter import Reporter, trainer_loop
 
@@ -48,4 +49,5 @@ LIBRARY = Library(
         ),
     ),
     model_packages=("torchtitan",),
+    versions=Versions("torchtitan", "0.3", "0.4"),
 )

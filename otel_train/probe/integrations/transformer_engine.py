@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from otel_train.core.patches import Patch
+from otel_train.core.versions import Versions
 from otel_train.probe.library import Library
 from otel_train.probe.reporter import Reporter, converter
 
@@ -18,4 +19,5 @@ LIBRARY = Library(
     ),
     # Each of its layers notes this as its forward begins.
     runs_in_fp8=lambda module: vars(module).get("fp8") is True,
+    versions=Versions("transformer-engine", "2.0", "2.21"),
 )

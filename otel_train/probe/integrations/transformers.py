@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 from otel_train.core.patches import Args, Kwargs, Patch, Wrap, argument
+from otel_train.core.versions import Versions
 from otel_train.probe.library import Library, Trainer
 from otel_train.probe.reporter import Reporter, saver, trainer_loop
 
@@ -58,4 +59,5 @@ LIBRARY = Library(
     ),
     model_packages=("transformers", "transformers_modules"),
     hook_packages=("transformers",),
+    versions=Versions("transformers", "4.46", "5.27"),
 )

@@ -8,7 +8,7 @@ from pathlib import Path
 from deploy.generator import rules
 from deploy.generator.schema import values_schema
 from grafana.generator import memory, ranks, run, runs
-from scripts import metrics_page, patches_page
+from scripts import metrics_page, patches_page, versions_page
 
 ROOT = Path(__file__).parents[1]
 
@@ -17,6 +17,7 @@ def files() -> dict[Path, str]:
     texts = {
         metrics_page.PAGE: metrics_page.page(),
         patches_page.PAGE: patches_page.page(),
+        versions_page.PAGE: versions_page.page(),
         ROOT / "deploy" / "prometheus" / "rules.yaml": rules.filled(),
         rules.CHART / "files" / "rules.yaml": rules.template(),
         rules.CHART / "values.schema.json": json.dumps(values_schema(), indent=2) + "\n",

@@ -1,4 +1,4 @@
-"""Check versions, GPU, NVML, port and exporters, and say how to mend each."""
+"""Check versions, libraries, GPU, NVML, port and exporters, and say how to mend each."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ import re
 import socket
 import sys
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib import metadata
+from types import ModuleType
 from typing import NamedTuple
 
 from rich.console import Console
@@ -21,6 +22,7 @@ from rich.text import Text
 
 from otel_train.core import formats, launch, messages
 from otel_train.core.faults import Faults
+from otel_train.core.patches import Patch
 from otel_train.core.peaks import peak_flops
 from otel_train.core.settings import (
     ExportSettings,
@@ -99,6 +101,7 @@ def _devices() -> Iterator[Finding]:
         text = f"It lacks {', '.join(private.missing)}. Upgrade otel-train, or use torch 2.13."
         yield Finding("note", "torch", text)
     yield from _patches()
+    yield from _libraries()
     if not cards:
         built = torch.version.cuda or torch.version.hip
         cause = (
@@ -117,24 +120,72 @@ def _devices() -> Iterator[Finding]:
 
 
 def _patches() -> Iterator[Finding]:
-    from otel_train.probe.patching import owner_of
     from otel_train.runtime.patches import all_patches
 
     patches, disabled = all_patches(), disabled_patches()
     notes = []
     for patch in patches:
-        wraps = [w for w in patch.wraps if w.module.split(".")[0] == "torch" and not w.optional]
-        loaded = [(wrap, sys.modules[wrap.module]) for wrap in wraps if wrap.module in sys.modules]
-        gone = [wrap.path for wrap, module in loaded if owner_of(wrap, module) is None]
         if patch.name in disabled:
             notes.append(f"No {patch.gives}: OTEL_TRAIN_DISABLE turns {patch.name} off.")
-        elif gone:
-            notes.append(f"No {patch.gives}: this torch has no {gone[0]}. Upgrade otel-train.")
+        elif patch.versions is None:
+            notes += _losses(
+                patch,
+                {w.module: sys.modules[w.module] for w in patch.wraps if w.module in sys.modules},
+            )
     for name in sorted(disabled.difference(patch.name for patch in patches)):
         yield Finding("FAIL", "patches", f"OTEL_TRAIN_DISABLE names {name!r}, which is no patch.")
     yield from (Finding("note", "patches", note) for note in notes)
     if not notes:
         yield Finding("ok", "patches", f"all {len(patches)} are on")
+
+
+def _losses(patch: Patch, modules: Mapping[str, ModuleType | None]) -> list[str]:
+    """A sentence for each signal that these modules cannot give. One that has gone is None."""
+    from otel_train.probe.patching import owner_of, why_missing
+
+    looked_at = [(wrap, modules[wrap.module]) for wrap in patch.wraps if wrap.module in modules]
+    missing = [w for w, module in looked_at if module is None or owner_of(w, module) is None]
+    causes: dict[str, str] = {}
+    for wrap in missing:
+        if patch.needs(wrap, missing):
+            causes.setdefault(patch.part_of(wrap).gives, why_missing(patch, wrap))
+    return [f"No {gives}: {cause}." for gives, cause in causes.items()]
+
+
+def _libraries() -> Iterator[Finding]:
+    """Importing a library is slow, so only one of a release that we do not know is imported."""
+    from otel_train.probe.library import libraries, library_patches
+
+    patches = {patch.versions: patch for patch in library_patches()}
+    supported: list[str] = []
+    for versions in filter(None, (library.versions for library in libraries())):
+        unknown: list[str] = []
+        for name, version in versions.installed().items():
+            (supported if versions.covers(version) else unknown).append(f"{name} {version}")
+        if unknown:
+            text = f"{formats.listed(unknown)}: otel-train supports {versions.span}."
+            patch = patches.get(versions)
+            for sentence in _look_into(patch) if patch else ["Check the numbers against its own."]:
+                yield Finding("note", "libraries", f"{text} {sentence}")
+    if supported:
+        yield Finding("ok", "libraries", ", ".join(supported))
+
+
+def _look_into(patch: Patch) -> list[str]:
+    """What is lost in the installed release of the patch's library."""
+    modules: dict[str, ModuleType | None] = {}
+    for name in dict.fromkeys(wrap.module for wrap in patch.wraps):
+        try:
+            modules[name] = importlib.import_module(name)
+        except Exception as error:
+            lacking = error.name if isinstance(error, ModuleNotFoundError) else None
+            if lacking is None or not f"{name}.".startswith(f"{lacking}."):
+                return [f"Its names could not be checked ({messages.describe(error)})."]
+            if "." in lacking:  # or else the library is installed only under another of its names
+                modules[name] = None
+    if not modules:
+        return ["Its names could not be checked, since it cannot be imported."]
+    return _losses(patch, modules) or ["It has every function that otel-train wraps."]
 
 
 def _nvml(subject: str, name: str, uuid: str | None) -> Finding:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from typing import Any
+
+from otel_train.core.versions import Versions
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -32,8 +34,12 @@ class Wrap:
     after: Callable[[Any, Any, Any], object] | None = None
     # Runs in place of both while Dynamo traces the call.
     traced: Callable[[Any, Args, Kwargs], object] | None = None
-    # Only some versions or builds have it, and nothing is wrong without it.
+    # Only some versions or builds have it. Optional wraps with the same `gives` stand in for each
+    # other, so that is lost only if all are missing. With no `gives`, nothing is lost.
     optional: bool = False
+    # As for a patch, where this one function gives less than the whole patch does.
+    gives: str | None = None
+    withholds: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -50,3 +56,18 @@ class Patch:
     withholds: tuple[str, ...] = ()
     # If it is for one library's module, nothing is lost until the script imports that.
     only_with: str | None = None
+    # The releases that it is for. A library's patch is given its library's.
+    versions: Versions | None = None
+
+    def part_of(self, wrap: Wrap) -> Patch:
+        """The patch, narrowed to what is lost without that one wrap."""
+        if wrap.gives is None:
+            return self
+        return replace(self, gives=wrap.gives, withholds=wrap.withholds)
+
+    def needs(self, wrap: Wrap, missing: Collection[Wrap]) -> bool:
+        """Whether anything is lost without that wrap, given all those that are missing."""
+        if not wrap.optional:
+            return True
+        alike = (other for other in self.wraps if other.optional and other.gives == wrap.gives)
+        return wrap.gives is not None and all(other in missing for other in alike)

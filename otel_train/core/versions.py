@@ -39,3 +39,12 @@ class Versions(NamedTuple):
 
     def is_too_new(self, version: str) -> bool:
         return release(version) > release(self.newest)
+
+    def covers(self, version: str) -> bool:
+        return not (self.is_too_old(version) or self.is_too_new(version))
+
+    def remedy(self) -> str:
+        """What to do about a name that the installed release lacks, with no full stop."""
+        if any(map(self.is_too_old, self.installed().values())):
+            return f"Upgrade {self.package} to {self.oldest} or later"
+        return f"Upgrade otel-train, or use a release of {self.package} {self.span}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
@@ -66,10 +66,19 @@ class Library:
 
 
 @functools.cache
+def libraries() -> list[Library]:
+    return declared_in("otel_train.probe.integrations", "LIBRARY")
+
+
+def library_patches() -> list[Patch]:
+    """Each with the releases that its library declares."""
+    return [replace(each.patch, versions=each.versions) for each in libraries() if each.patch]
+
+
+@functools.cache
 def declared(part: str) -> list[Any]:
     """One of Library's fields, from each library that has it."""
-    libraries = declared_in("otel_train.probe.integrations", "LIBRARY")
-    return [value for library in libraries if (value := getattr(library, part))]
+    return [value for library in libraries() if (value := getattr(library, part))]
 
 
 @functools.cache

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -67,14 +69,30 @@ def owner_of(wrap: Wrap, module: ModuleType) -> Any:
     return None if found is None or isinstance(found, staticmethod | classmethod) else owner
 
 
+def lacks_module(package: ModuleType, name: str) -> bool:
+    """Whether the package's folders hold no such module. Nothing is imported to find that out."""
+    roots = [Path(root) for root in getattr(package, "__path__", ())]
+    if name in sys.modules or not roots or not all(root.is_dir() for root in roots):
+        return False
+    places = [root.joinpath(*name.split(".")[1:]) for root in roots]
+    return not any(place.is_dir() or any(place.parent.glob(f"{place.name}.*")) for place in places)
+
+
+def why_missing(patch: Patch, wrap: Wrap) -> str:
+    """The cause and the remedy, as they follow "No ...: "."""
+    remedy = patch.versions.remedy() if patch.versions else "Upgrade otel-train"
+    return f"this version of {wrap.module} has no {wrap.path} to watch. {remedy}"
+
+
 class Patcher:
-    """One run's part in the patches. `on_lost` hears of each that is off or does not work."""
+    """One run's part in the patches. `on_lost` hears of each, or each part, that does not work."""
 
     def __init__(self, faults: Faults, on_lost: Callable[[Patch], object] = lambda _: None) -> None:
         self._faults = faults
         self._on_lost = on_lost
         self._imports = ImportWatcher()
         self._undo: list[Undo] = []
+        self._missing: set[Wrap] = set()
 
     def guard(
         self, function: Callable[..., Any], source: str = "capture", patch: Patch | None = None
@@ -102,34 +120,50 @@ class Patcher:
             self._faults.failed("capture", f"the patch {patch.name}", error)
             self._on_lost(patch)
             return
+        if patch.versions is not None:
+            for package in dict.fromkeys(wrap.module.partition(".")[0] for wrap in patch.wraps):
+                self.when_imported(package, functools.partial(self._find_modules, patch))
         for wrap in patch.wraps:
             self.when_imported(wrap.module, functools.partial(self._find, patch, wrap, hooks))
 
     def leave_out(self, patch: Patch, cause: str) -> None:
         """Say what is lost, once the script has imported what the patch is for."""
-
-        def lose(_: object = None) -> None:
-            self._on_lost(patch)
-            self._faults.unknown(f"patch {patch.name}", f"No {patch.gives}: {cause}.")
-
         if patch.only_with is None:
-            lose()
+            self._lose(patch, cause)
         else:
-            self.when_imported(patch.only_with, lose)
+            self.when_imported(patch.only_with, lambda _: self._lose(patch, cause))
+
+    def _lose(self, patch: Patch, cause: str) -> None:
+        self._on_lost(patch)
+        self._faults.unknown(f"patch {patch.name}: {patch.gives}", f"No {patch.gives}: {cause}.")
 
     def _find(self, patch: Patch, wrap: Wrap, hooks: Any, module: ModuleType) -> None:
         # A class that cannot be changed, as one written in C, raises TypeError.
         with contextlib.suppress(TypeError):
             if (owner := owner_of(wrap, module)) is not None:
                 return self.wrap(owner, patch, wrap, hooks)
-        if not wrap.optional:
-            cause = f"this version of {wrap.module} has no {wrap.path} to watch"
-            self.leave_out(patch, f"{cause}. Upgrade otel-train")
+        self._missing.add(wrap)
+        self._lose_part(patch, wrap)
+
+    def _find_modules(self, patch: Patch, package: ModuleType) -> None:
+        """A module that has moved is never imported, so nothing else would notice its loss."""
+        own = (wrap for wrap in patch.wraps if wrap.module.partition(".")[0] == package.__name__)
+        gone = [wrap for wrap in own if lacks_module(package, wrap.module)]
+        self._missing.update(gone)
+        # A supported release may well lack a module that is wrapped for the sake of another.
+        versions = patch.versions
+        if gone and versions and not all(map(versions.covers, versions.installed().values())):
+            for wrap in gone:
+                self._lose_part(patch, wrap)
+
+    def _lose_part(self, patch: Patch, wrap: Wrap) -> None:
+        if patch.needs(wrap, self._missing):
+            self._lose(patch.part_of(wrap), why_missing(patch, wrap))
 
     def wrap(self, owner: Any, patch: Patch, wrap: Wrap, hooks: Any) -> None:
         """Put the callbacks around the function as `owner` has it."""
         before, after = (
-            callback and self.guard(MethodType(callback, hooks), "capture", patch)
+            callback and self.guard(MethodType(callback, hooks), "capture", patch.part_of(wrap))
             for callback in (wrap.before, wrap.after)
         )
         traced = wrap.traced and MethodType(wrap.traced, hooks)

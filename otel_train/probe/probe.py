@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
 import sys
 from time import perf_counter
 from typing import Any
@@ -23,14 +21,14 @@ from otel_train.probe.analysis.layout.collective_counts import CollectiveCounts
 from otel_train.probe.analysis.layout.discovery import Discovery
 from otel_train.probe.analysis.optimizers import Optimizers
 from otel_train.probe.analysis.ownership import Ownership
-from otel_train.probe.compat import private, stack
+from otel_train.probe.compat import private
 from otel_train.probe.device.selection import DeviceSelection
 from otel_train.probe.forwards.tracker import ForwardTracker
 from otel_train.probe.layers.stats import LayerStats
-from otel_train.probe.library import declared
 from otel_train.probe.ooms import Ooms
 from otel_train.probe.patching import Patcher
 from otel_train.probe.recorder import Recorder, ThreadState
+from otel_train.probe.trainer_progress import read_progress
 
 
 class Probe:
@@ -186,19 +184,13 @@ class Probe:
             self.discovery.settle_early()
 
     def _read_trainers(self) -> None:
-        trainers = {(t.module, t.method): t for own in declared("trainers") for t in own}
-        done = total = None
-        # The outermost trainer has the last word.
-        for frame in stack.frames():
-            trainer = trainers.get((frame.f_globals.get("__name__"), frame.f_code.co_name))
-            if trainer is None:
-                continue
-            # A version that keeps its steps elsewhere has none to give.
-            with contextlib.suppress(AttributeError):
-                running = frame.f_locals["self"]
-                done = int(trainer.steps_done(running))
-                own = None if self.settings.total_steps else trainer.total_steps(running)
-                total = int(own) if own is not None and 0 < own < math.inf else total
-        if done is not None:
-            progress = events.TrainerProgress(done, total, self.takes_trainers_step)
+        done, total = read_progress(
+            self.recorder.faults,
+            needs_step=self.takes_trainers_step,
+            needs_target=not self.settings.total_steps,
+        )
+        # A target alone can be placed only in a run that has no earlier trainer's steps.
+        if done is not None or (total is not None and not self.updates):
+            sets_step = self.takes_trainers_step and done is not None
+            progress = events.TrainerProgress(done or 0, total, sets_step)
             self.recorder.emit(events.TRAINER_BEGIN, progress)

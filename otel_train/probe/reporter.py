@@ -132,16 +132,25 @@ def converter(module: str, path: str) -> Wrap:
     return Wrap(module, path, Reporter.lift_hooks, Reporter.put_hooks_back, optional=True)
 
 
-def saver(module: str, path: str) -> Wrap:
+def saver(module: str, path: str, *, optional: bool = False) -> Wrap:
     """A function that writes a checkpoint."""
-    return Wrap(module, path, Reporter.begin_checkpoint, Reporter.end_checkpoint, optional=True)
+    gives = f"full count of checkpoint time under {_package(module)}"
+    callbacks = Reporter.begin_checkpoint, Reporter.end_checkpoint
+    return Wrap(module, path, *callbacks, optional=optional, gives=gives, withholds=("checkpoint",))
 
 
-def trainer_loop(module: str, path: str) -> Wrap:
+def trainer_loop(module: str, path: str, *, optional: bool = False) -> Wrap:
     """A function that trains, from the trainer's own step until its target or an early stop."""
-    return Wrap(module, path, Reporter.expect_trainer, Reporter.end_trainer, optional=True)
+    gives = f"resumed step, target step or early end from {_package(module)}"
+    callbacks = Reporter.expect_trainer, Reporter.end_trainer
+    return Wrap(module, path, *callbacks, optional=optional, gives=gives)
 
 
-def trainer_resume(module: str, path: str) -> Wrap:
+def trainer_resume(module: str, path: str, *, optional: bool = False) -> Wrap:
     """A function after which a trainer may have another step or target."""
-    return Wrap(module, path, Reporter.expect_trainer, optional=True)
+    gives = f"step from a checkpoint that {_package(module)} loads after the first forward"
+    return Wrap(module, path, Reporter.expect_trainer, optional=optional, gives=gives)
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0]

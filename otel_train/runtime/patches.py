@@ -7,7 +7,7 @@ import functools
 from otel_train.core.patches import Patch, Wrap
 from otel_train.core.plugins import declared_in
 from otel_train.incidents import workers
-from otel_train.probe.library import declared
+from otel_train.probe.library import library_patches
 
 EXIT = Patch(
     "exit",
@@ -50,7 +50,7 @@ WANDB = Patch(
 @functools.cache
 def probe_patches() -> tuple[Patch, ...]:
     """Those that make their hooks from a run's probe: one for each hook file and each library."""
-    return *declared_in("otel_train.probe.hooks", "PATCH"), *declared("patch")
+    return *declared_in("otel_train.probe.hooks", "PATCH"), *library_patches()
 
 
 def all_patches() -> tuple[Patch, ...]:

@@ -31,7 +31,13 @@ LIBRARY = Library(
         (
             saver(_MODULE, "Accelerator.save_state"),
             saver(_MODULE, "Accelerator.save_model"),
-            Wrap(_MODULE, "Accelerator.lomo_backward", _before_lomo, _after_lomo, optional=True),
+            Wrap(
+                _MODULE,
+                "Accelerator.lomo_backward",
+                _before_lomo,
+                _after_lomo,
+                gives="step for each whole batch with LOMO, so each micro-batch counts as one",
+            ),
         ),
         Reporter,
         only_with=_MODULE,

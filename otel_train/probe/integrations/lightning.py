@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -55,6 +56,14 @@ def _before_fabric_log(report: Reporter, args: Args, kwargs: Kwargs) -> None:
     _report(report, argument(args, kwargs, 1, "metrics"))
 
 
+def _logging(module: str) -> Iterator[Wrap]:
+    gives = "metrics from Lightning's Trainer at its logging steps"
+    yield Wrap(module, "_LoggerConnector.log_metrics", _before_log, gives=gives)
+    gives = "metrics from Lightning's Trainer at an epoch's last batch"
+    callbacks = _before_batch_end, _after_batch_end
+    yield Wrap(module, "_LoggerConnector.on_batch_end", *callbacks, gives=gives)
+
+
 LIBRARY = Library(
     Patch(
         "lightning",
@@ -62,13 +71,12 @@ LIBRARY = Library(
         (
             *(saver(module, "Trainer.save_checkpoint") for module in _TRAINERS),
             *(trainer_loop(module, "Trainer.fit") for module in _TRAINERS),
-            saver("lightning.fabric.fabric", "Fabric.save"),
-            *(Wrap(module, "_LoggerConnector.log_metrics", _before_log) for module in _LOGGING),
+            *(saver(module, "Fabric.save") for module in _FABRICS),
+            *(wrap for module in _LOGGING for wrap in _logging(module)),
             *(
-                Wrap(module, "_LoggerConnector.on_batch_end", _before_batch_end, _after_batch_end)
-                for module in _LOGGING
+                Wrap(m, "Fabric.log_dict", _before_fabric_log, gives="metrics from Fabric")
+                for m in _FABRICS
             ),
-            *(Wrap(module, "Fabric.log_dict", _before_fabric_log) for module in _FABRICS),
         ),
         Reporter,
         only_with="lightning_utilities",

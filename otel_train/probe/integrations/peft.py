@@ -28,7 +28,12 @@ LIBRARY = Library(
         "checkpoint time from PEFT, or step of a prompt that is added after `instrument`",
         (
             saver(_MODULE, "PeftModel.save_pretrained"),
-            Wrap(_MODULE, "PeftModel.__init__", after=_after_init, optional=True),
+            Wrap(
+                _MODULE,
+                "PeftModel.__init__",
+                after=_after_init,
+                gives="step of a prompt that is added after `instrument`",
+            ),
         ),
         Reporter,
         only_with="peft",

@@ -48,7 +48,11 @@ LIBRARY = Library(
             saver(_TRAINER, "Trainer._save_checkpoint"),
             trainer_loop(_TRAINER, "Trainer.train"),
             Wrap(
-                "transformers.trainer_callback", "CallbackHandler.on_log", _before_log, _after_log
+                "transformers.trainer_callback",
+                "CallbackHandler.on_log",
+                _before_log,
+                _after_log,
+                gives="metrics from transformers' Trainer",
             ),
         ),
         Reporter,

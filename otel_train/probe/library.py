@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 
 class Trainer(NamedTuple):
-    """Where a trainer keeps its progress. It is read in the first forward below `method`."""
+    """Where a trainer keeps its progress. It is read in the first forward below `method`.
+
+    The readers are given the method's `self` or, for a plain function, its local variables.
+    """
 
     module: str
     method: str
@@ -59,6 +62,9 @@ class Library:
     hook_packages: tuple[str, ...] = ()
     # The true shape of a parameter that it has packed or emptied.
     weight_shape: Callable[[Any], Any] | None = None
+    # For a module whose weights are spread over ranks in a way of its own, as experts are: how
+    # many ranks hold different parts of each, by the parameter's id.
+    weight_parts: Callable[[Any], Mapping[int, int]] | None = None
     runs_in_fp8: Callable[[nn.Module], bool] | None = None
     # Adds what it knows of the ranks' roles, given the model and whatever wraps it.
     layout: Callable[[Evidence, list[nn.Module]], None] | None = None

@@ -28,8 +28,10 @@ def _point(owner: Any, name: str) -> Users[Listener]:
     if (id(owner), name) in _points:
         return _points[id(owner), name]
     function = inspect.getattr_static(owner, name)
-    # A module's function is changed in place, so it stays the one object under all its names.
-    in_place = isinstance(owner, ModuleType) and type(function) is FunctionType
+    if is_static := isinstance(function, staticmethod):
+        function = function.__func__
+    # A plain function is changed in place, so it stays the one object under all its names.
+    in_place = (is_static or isinstance(owner, ModuleType)) and type(function) is FunctionType
     key = (id(function), "") if in_place else (id(owner), name)
 
     def install() -> Undo:
@@ -66,7 +68,9 @@ def owner_of(wrap: Wrap, module: ModuleType) -> Any:
     for step in steps:
         owner = getattr(owner, step, None)
     found = None if owner is None else inspect.getattr_static(owner, name, None)
-    return None if found is None or isinstance(found, staticmethod | classmethod) else owner
+    if isinstance(found, staticmethod):
+        return owner if type(found.__func__) is FunctionType else None
+    return None if found is None or isinstance(found, classmethod) else owner
 
 
 def lacks_module(package: ModuleType, name: str) -> bool:

@@ -12,6 +12,7 @@ from otel_train.core import events
 from otel_train.core.failures import failure_of
 from otel_train.core.outcomes import state_after
 from otel_train.core.patches import RAISED, Wrap
+from otel_train.core.work import Count, Precision
 from otel_train.probe.values import Values
 
 if TYPE_CHECKING:
@@ -85,6 +86,37 @@ class Reporter:
     def micro_batch(self, rows: int, length: int) -> None:
         """The shape of each batch, for a pipeline stage whose arguments do not show it."""
         self._probe.forwards.declare_batch((rows, length))
+
+    def unseen_forward(
+        self, model: nn.Module, shape: tuple[int, int] | None, dtype: str | None, cause: str
+    ) -> None:
+        """A batch of these rows and length is trained on with no call of the model's forward.
+
+        Its FLOPs cannot be counted, for which `cause` is the reason.
+        """
+        probe, forward = self._probe, events.Forward()
+        probe.forwards.on_unusual_call()
+        forward.counts_batch = model is probe.ownership.models()[0]
+        if shape is not None:
+            forward.samples, forward.length, forward.tokens = *shape, shape[0] * shape[1]
+        forward.counts = (Count(None, Precision(dtype) if dtype else None),)
+        self._recorder.note(events.GRADIENT, forward)
+        if probe.settings.flops_per_token is None:
+            self._recorder.facts.withhold("flops")
+            message = f"No FLOPs or MFU: {cause}. Pass flops_per_token=."
+            self._recorder.faults.unknown("flops", message)
+
+    def mute_forwards(self, muted: bool) -> None:
+        """While muted, what this thread calls of the model is taken for no batch."""
+        self._recorder.threads.state.muted = muted
+
+    def begin_phase(self, phase: str) -> bool:
+        """All the time until `end_phase` goes to it, whatever runs meanwhile."""
+        return self._recorder.begin(phase, hold=True)
+
+    def end_phase(self, phase: str, begun: bool | None) -> None:
+        if begun:
+            self._recorder.emit(events.LEAVE, phase)
 
     def begin_backward(self) -> bool:
         """For a backward that does not go through torch.autograd.backward."""

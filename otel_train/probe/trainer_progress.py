@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from types import SimpleNamespace
 
 from otel_train.core import messages
 from otel_train.core.faults import Faults
@@ -26,13 +27,15 @@ def read_progress(
         if found is None:
             continue
         trainer, library = found
+        variables = frame.f_locals
+        running = variables["self"] if "self" in variables else SimpleNamespace(**variables)
         try:
-            done = int(trainer.steps_done(frame.f_locals["self"]))
+            done = int(trainer.steps_done(running))
         except _MOVED as error:
             pass_on_interruption()
             why_no_step = _why_unread(trainer, library, error)
         try:
-            own = trainer.total_steps(frame.f_locals["self"]) if needs_target else None
+            own = trainer.total_steps(running) if needs_target else None
             total = int(own) if own is not None and 0 < own < math.inf else total
         except _MOVED as error:
             pass_on_interruption()

@@ -195,7 +195,11 @@ def count_parameters(modules: list[nn.Module], tp_size: int) -> tuple[int | None
     if any(nn.parameter.is_lazy(p) for module in modules for p in module.parameters()):
         return None, None
     distinct = {w.key: w for own in weights(modules).values() for w in own.values()}.values()
-    sizes = [(w.size * (tp_size if w.local else 1), w.trainable) for w in distinct]
+    parts: dict[Hashable, int] = {}
+    for module in (part for model in modules for part in model.modules()):
+        for parts_of in declared("weight_parts"):
+            parts.update(parts_of(module).items())
+    sizes = [(w.size * parts.get(w.key, tp_size if w.local else 1), w.trainable) for w in distinct]
     return sum(size for size, _ in sizes), sum(size for size, trainable in sizes if trainable)
 
 

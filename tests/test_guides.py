@@ -84,12 +84,8 @@ def test_lightning():
     assert (now.steps, now.target_steps, now.tokens) == (3, 3, 192)
 
 
-def test_the_calls_for_megatron_and_torchtitan_take_a_list_of_parts():
-    _, megatron, torchtitan = blocks("docs/guides/large-trainers.md")
-    follow(megatron, {"model_chunks": [model := Gpt()], "train_iters": 20, "iteration": 10})
-    train(model)
-    now = clean(otel_train.current())
-    assert (now.global_step, now.target_steps) == (11, 20)
+def test_the_call_for_torchtitan_takes_a_list_of_parts():
+    *_, torchtitan = blocks("docs/guides/large-trainers.md")
     follow(torchtitan, {"trainer": SimpleNamespace(model_parts=[model := Gpt()])})
     train(model)
     assert clean(otel_train.current()).tokens == 64

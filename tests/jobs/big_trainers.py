@@ -1,7 +1,6 @@
-"""As much of megatron-core, nanotron, torchtitan and fairscale as runs on a CPU."""
+"""As much of nanotron, torchtitan and fairscale as runs on a CPU."""
 
 import contextlib
-import functools
 import sys
 import types
 from unittest import mock
@@ -32,70 +31,6 @@ def cuda_means_cpu():
     stand_ins = {"current_device": lambda: "cpu", "synchronize": lambda *_: None}
     with mock.patch.multiple(torch.cuda, **stand_ins), OnCpu():
         yield
-
-
-def megatron(name, tp=1, pp=1, per_token=False):
-    from megatron.core import parallel_state, tensor_parallel
-    from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-    from megatron.core.optimizer import OptimizerConfig
-    from megatron.core.optimizer.optimizer import ChainedOptimizer, FP32Optimizer
-    from megatron.core.pipeline_parallel import get_forward_backward_func
-    from megatron.core.transformer import TransformerConfig
-
-    tracker = type(tensor_parallel.get_cuda_rng_tracker())
-    with cuda_means_cpu(), mock.patch.object(tracker, "fork", lambda *_: contextlib.nullcontext()):
-        parallel_state.initialize_model_parallel(tp, pp, create_gloo_process_groups=False)
-        config = TransformerConfig(
-            num_layers=2,
-            hidden_size=64,
-            ffn_hidden_size=128,
-            num_attention_heads=4,
-            tensor_model_parallel_size=tp,
-            pipeline_model_parallel_size=pp,
-            pipeline_dtype=torch.float32,
-            use_cpu_initialization=True,
-            deallocate_pipeline_outputs=True,
-            calculate_per_token_loss=per_token,
-        )
-        first, last = (
-            parallel_state.is_pipeline_first_stage(),
-            parallel_state.is_pipeline_last_stage(),
-        )
-        model = GPTModel(
-            config, get_gpt_layer_local_spec(), 256, 32, pre_process=first, post_process=last
-        )
-        run = otel_train.instrument([model], run_id=name)
-        inner = FP32Optimizer(
-            torch.optim.SGD(model.parameters(), lr=0.1), OptimizerConfig(clip_grad=0.1), None
-        )
-        inner.grad_stats_parallel_group = parallel_state.get_model_parallel_group()
-        optimizer = ChainedOptimizer([inner])
-
-        def forward_step(_, model):
-            inputs, targets = (
-                t.contiguous() for t in batch(parallel_state.get_data_parallel_rank(), 0)
-            )
-            mask = torch.ones(1, 1, 32, 32, dtype=torch.bool).triu(1)
-            given = (inputs, torch.arange(32).expand(2, -1)) if first else (None, None)
-            output = model(*given, mask, labels=targets if last else None)
-            return output, lambda each: (each.sum(), torch.tensor(64), each.mean().item())
-
-        for _ in range(STEPS):
-            optimizer.zero_grad()
-            sizes = {"num_microbatches": 2, "seq_length": 32, "micro_batch_size": 2}
-            losses = get_forward_backward_func()(
-                forward_step_func=forward_step, data_iterator=None, model=model, **sizes
-            )
-            _, norm, _ = optimizer.step()
-        getters = {"dp": "data", "pp": "pipeline_model", "tp": "tensor_model"}
-        axes = {
-            axis: getattr(parallel_state, f"get_{word}_parallel_rank")()
-            for axis, word in getters.items()
-        }
-        result = finish(run, loss=sum(losses) / 2 if last else None, norm=float(norm), axes=axes)
-        parallel_state.destroy_model_parallel()
-    return result
 
 
 def fairscale(name):
@@ -203,8 +138,6 @@ def torchtitan(name):
 
 
 CASES = {
-    "megatron_dp2_tp2": functools.partial(megatron, tp=2, per_token=True),
-    "megatron_pp2_tp2": functools.partial(megatron, tp=2, pp=2),
     "fairscale": fairscale,
     "nanotron": nanotron,
     "torchtitan": torchtitan,

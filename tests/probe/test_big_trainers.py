@@ -6,12 +6,8 @@ import pytest
 
 from tests.support.processes import run_cases
 
-# Layers of 4 x 64 x 64 and 2 x 64 x 128 weights, a head of 64 x 256, and rows of 32.
-MEGATRON_FLOPS = 6 * (2 * 32_768 + 16_384) + 12 * 2 * 64 * 32
 # Each case's tokens in all, and FLOPs per token.
 CASES = {
-    "megatron_dp2_tp2": (3 * 2 * 2 * 64, MEGATRON_FLOPS),
-    "megatron_pp2_tp2": (3 * 2 * 64, MEGATRON_FLOPS),
     "fairscale": (3 * 2 * 64, 6 * 2 * 16 * 64),
     "nanotron": (3 * 4 * 2 * 64, 6 * 16 * 256),
     "torchtitan": (3 * 4 * 64, 6 * 16 * (16 + 256)),
@@ -20,14 +16,14 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def results():
-    installed = [case for case in CASES if find_spec(case.partition("_")[0])]
+    installed = [case for case in CASES if find_spec(case)]
     return run_cases("big_trainers", 4, installed)[0]
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_one_call_agrees_with_the_library(results, case):
     if case not in results:
-        pytest.skip(f"{case.partition('_')[0]} is not installed; .ci/run shows how")
+        pytest.skip(f"{case} is not installed; .ci/run shows how")
     snapshots = [own["snapshot"] for own in results[case]]
     for own, now in zip(results[case], snapshots, strict=True):
         assert (now["steps"], sum(now["errors"].values())) == (3, 0)

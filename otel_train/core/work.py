@@ -29,6 +29,8 @@ class Work(NamedTuple):
     source: str
     # Under tensor parallelism, its plain weights could be either shards or copies.
     ambiguous: bool = False
+    # The sizes of the weights that it has charged.
+    matrices: frozenset[int] = frozenset()
 
     @property
     def total(self) -> float:

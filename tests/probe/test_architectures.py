@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 import otel_train
-from otel_train.probe.analysis.flops import watch
+from tests.support.counting import count_by
 from tests.support.models import T_SIZES, clean, ids, model_t, torch_flops, train
 
 SMALL = {k: v for k, v in T_SIZES.items() if k != "num_key_value_heads"}
@@ -193,12 +193,11 @@ ARCHITECTURES = {
 }
 
 
-@pytest.mark.parametrize("compiled", [False, True], ids=["watched", "compiled"])
+@pytest.mark.parametrize("source", ["observed", "twin"])
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_flops_are_within_one_percent_of_torchs_count(monkeypatch, name, compiled):
+def test_flops_are_within_one_percent_of_torchs_count(monkeypatch, name, source):
     build, batch = ARCHITECTURES[name]
-    if compiled:
-        monkeypatch.setattr(watch, "obstacle", lambda _: watch.COMPILED)
+    count_by(monkeypatch, source)
     model = build()
     expected = torch_flops(model, batch())
     run = otel_train.instrument(model)

@@ -5,7 +5,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 import otel_train
-from otel_train.probe.analysis.flops import watch
+from tests.support.counting import count_by
 from tests.support.models import T_FLOPS_PER_TOKEN, clean, ids, model_t, needs_torch, train
 
 
@@ -67,14 +67,15 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("source", ["observed", "formula"])
+@pytest.mark.parametrize("source", ["observed", "twin", "formula"])
 @pytest.mark.parametrize("case", CASES)
 def test_flops_per_token(monkeypatch, case, source):
     build, batch, options, expected = CASES[case]
     if case == "window":
         needs_torch("2.6", "transformers' sliding mask for SDPA")
-    if source == "formula":
-        monkeypatch.setattr(watch, "obstacle", lambda _: watch.COMPILED)
+    if source == "twin" and "Mixtral" in case:
+        source = "formula"  # fake tensors can run neither a loop over experts nor these fp32 ones
+    count_by(monkeypatch, source)
     model = build()
     run = otel_train.instrument(model, **options)
     train(model, 5, batch)

@@ -11,6 +11,7 @@ import otel_train
 from otel_train.probe.analysis import changes
 from otel_train.probe.analysis.flops import fake_run, watch
 from otel_train.probe.forwards import plans
+from tests.support.counting import count_by
 from tests.support.models import (
     Gpt,
     clean,
@@ -113,8 +114,8 @@ def test_four_bit_weights_count_at_their_full_size(monkeypatch, compiled):
     assert (clean(run).token_flops, clean(run).parameters) == (424_960, 115_008 + 2048)
 
 
-class FusedAttention(torch.autograd.Function):
-    """Like a flash kernel, it runs no torch product."""
+class FusedSparseAttention(torch.autograd.Function):
+    """It runs no torch product, and its arguments do not show what it costs."""
 
     @staticmethod
     def forward(ctx, query, key, value):
@@ -126,17 +127,10 @@ class FusedAttention(torch.autograd.Function):
 
 
 def fuse_attention(monkeypatch):
-    monkeypatch.setattr(
-        functional, "scaled_dot_product_attention", lambda *a, **_: FusedAttention.apply(*a[:3])
-    )
+    def attend(*args, **_):
+        return FusedSparseAttention.apply(*args[:3])
 
-
-def test_a_fused_kernel_in_a_known_stack_is_counted_by_formula(monkeypatch):
-    fuse_attention(monkeypatch)
-    model = model_t()
-    run = otel_train.instrument(model)
-    train(model, 2)
-    assert (clean(run).token_flops, clean(run).info["flops_source"]) == (638_976, "formula")
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", attend)
 
 
 class SkipsLayers(Gpt):
@@ -185,7 +179,8 @@ def scripted():
 @pytest.mark.parametrize(
     ("case", "reason"),
     [
-        ("fused", "FusedAttention in Block runs a fused kernel"),
+        ("fused", "FusedSparseAttention in Block runs a fused kernel"),
+        ("fused in a known stack", "not known how far that attends"),
         ("varying", "changes from call to call"),
         ("scripted", "Linear is TorchScript"),
         ("bypassed", "call model(...) itself"),
@@ -199,10 +194,11 @@ def scripted():
 def test_what_cannot_be_counted_has_no_flops_and_one_line_says_why(
     monkeypatch, capfd, case, reason
 ):
-    if case == "fused":
+    if "fused" in case:
         fuse_attention(monkeypatch)
     model = {
         "fused": Gpt,
+        "fused in a known stack": model_t,
         "varying": SkipsLayers,
         "scripted": scripted,
         "bypassed": TiedByFunction,
@@ -239,7 +235,7 @@ def test_what_cannot_be_counted_has_no_flops_and_one_line_says_why(
 def test_the_formula_refuses_a_stack_with_parts_that_it_does_not_know(
     monkeypatch, capfd, change, reason
 ):
-    fuse_attention(monkeypatch)
+    count_by(monkeypatch, "formula")
     model = model_t()
     change(model, model.model.layers[0].self_attn)
     with otel_train.instrument(model) as run:

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import otel_train
-from tests.support.models import clean, train
+from tests.support.counting import count_by
+from tests.support.models import Gpt, clean, ids, sgd, train
 
 
 class FusedMatmul(torch.autograd.Function):
@@ -64,3 +65,69 @@ def test_each_row_of_a_grouped_product_meets_one_matrix():
     run = otel_train.instrument(model := Experts())
     train(model, 1, lambda: torch.ones(24, 16, dtype=torch.bfloat16))
     assert clean(run).flops == 4 * 24 * 16 * 32
+
+
+def unseen(function):
+    """As a C++ extension does, it runs below every function mode."""
+
+    def run(*tensors):
+        with torch._C.DisableTorchFunction():
+            return function(*tensors)
+
+    return run
+
+
+def by_elements(left, right):
+    return (left.unsqueeze(-1) * right).sum(-2)
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv = nn.Linear(16, 16)
+
+    def forward(self, x):
+        return unseen(by_elements)(x := self.qkv(x), x)
+
+
+class Headless(Gpt):
+    """It returns the hidden states, for a fused loss that is given the head's weight."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(16, 100)
+
+    def forward(self, ids):
+        return self.blocks[0](self.wte(ids))
+
+
+@pytest.mark.parametrize(
+    ("build", "reason"),
+    [
+        (lambda: Beside(unseen(by_elements)), "second gets a gradient from an operator"),
+        (Attention, "Attention attends with an operator that cannot be seen"),
+    ],
+)
+def test_work_that_left_no_product_but_must_have_run_gives_no_flops(capfd, build, reason):
+    with otel_train.instrument(model := build()) as run:
+        train(model, 2, lambda: torch.ones(16, 16))
+    assert clean(run).flops is None
+    assert reason in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("source", ["observed", "twin"])
+def test_a_head_that_is_trained_and_never_charged_gives_no_flops(monkeypatch, capfd, source):
+    count_by(monkeypatch, source)
+    optimizer = sgd(model := Headless())
+    with otel_train.instrument(model) as run:
+        for _ in range(3):
+            (model(ids()) @ model.head.weight.T).mean().backward()
+            optimizer.step()
+    assert (clean(run).tokens, clean(run).flops) == (3 * 64, None)
+    assert "head gets a gradient, and was never seen to run" in capfd.readouterr().err
+
+
+def test_a_matrix_that_is_only_added_is_no_hidden_product():
+    run = otel_train.instrument(model := Beside(lambda x, table: x + table[:4].tanh()))
+    train(model, 1, lambda: torch.ones(4, 16))
+    assert clean(run).flops == 4 * 4 * 16 * 16

@@ -32,7 +32,7 @@ def targets():
         if wrap.module.partition(".")[0] in _INSTALLED:
             owner, (*steps, name) = importlib.import_module(wrap.module), wrap.path.split(".")
             for step in steps:
-                owner = getattr(owner, step)
+                owner = getattr(owner, step, None)
             if hasattr(owner, name):
                 yield owner, name
             else:

@@ -44,6 +44,10 @@ def is_integral(value: Shaped) -> bool:
     return not (value.dtype.is_floating_point or value.dtype.is_complex)
 
 
+def without_floats(tensor: Shaped) -> Shaped:
+    return Blank(tensor) if isinstance(tensor, Tensor) and not is_integral(tensor) else tensor
+
+
 def is_block_mask(value: object) -> bool:
     return type(value).__name__ == "BlockMask"
 

@@ -7,11 +7,15 @@ partly masked may let anything from one pair to nearly all through.
 
 from __future__ import annotations
 
+import inspect
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+_MAX_RULES = 32
 
 
 def span_bounds(mask: Any) -> tuple[Tensor, Tensor]:
@@ -44,3 +48,15 @@ def _dense(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
 def _mean_span(blocks: Tensor) -> Tensor:
     seen_by_row = blocks.sum(-1, keepdim=True, dtype=torch.int32)
     return (blocks * seen_by_row).amax(-2).float().mean()
+
+
+def window_of(mask: Any) -> int | None:
+    """A sliding window that the mask's rule holds. It is believed only if the blocks fit it."""
+    rules = [mask.mask_mod]
+    for rule in islice(rules, _MAX_RULES):
+        held = inspect.getclosurevars(rule).nonlocals if inspect.isfunction(rule) else {}
+        for name, value in held.items():
+            if "window" in name and type(value) is int and value > 0:
+                return value
+            rules += filter(callable, value if isinstance(value, tuple | list) else [value])
+    return None

@@ -134,9 +134,9 @@ def add_documents(
         forward.spans = {**forward.spans, window: stage(mean)}
 
 
-def add_block_masks(forward: Forward, inputs: Inputs, stage: Stage) -> None:
+def add_block_masks(forward: Forward, inputs: Inputs, stage: Stage, *, are_rewritten: bool) -> None:
     for index, mask in enumerate(inputs.block_masks):
-        if (found := _spans_of_masks.get(mask)) is None:
+        if are_rewritten or (found := _spans_of_masks.get(mask)) is None:
             keys = float(mask.shape[-1])
             found = _spans_of_masks[mask] = *map(stage, block_masks.span_bounds(mask)), keys
         names = (("least", index), ("most", index), ("keys", index))

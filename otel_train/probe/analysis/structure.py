@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from otel_train.probe.compat import private, stack
+from otel_train.probe.compat import private, sharding, stack
 from otel_train.probe.library import declared, declared_names
 
 # torch's wrappers that add nothing to the model's own work, and the attribute that holds the model.
@@ -166,6 +166,7 @@ def weights(modules: Iterable[nn.Module]) -> Weights:
         m for m in stack.running_modules() if inside(m) is not None and unwrap(m) in modules
     ]
     for model in (*wrappers, *modules):
+        stored = sharding.whole_shapes(model)
         for module in model.modules():
             if (flat := private.flat_parameter(module)) is not None:
                 flats[id(flat)] = flat
@@ -176,6 +177,9 @@ def weights(modules: Iterable[nn.Module]) -> Weights:
                     local = is_local_shard(parameter, module)
                     trainable, dtype = parameter.requires_grad, parameter.dtype
                     weight = Weight(_shape(parameter), trainable, id(parameter), local, dtype)
+                    # While it computes, FSDP2 may have put a plain local part in a DTensor's place.
+                    if (whole := stored.get((id(module), name), weight.shape)) != weight.shape:
+                        weight = weight._replace(shape=whole, local=False)
                     found.setdefault(id(module), {})[name] = weight
     for flat in flats.values():
         for owner, name, shape, index in private.flattened(flat):

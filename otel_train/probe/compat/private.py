@@ -172,15 +172,23 @@ def write_while_traced(write: Callable[..., None], *args: Any) -> None:
         write(*args)
 
 
-def remove_mode(mode: object) -> None:
-    """Take a function mode off this thread's stack, wherever in it the mode is."""
+def remove_mode(mode: object) -> int | None:
+    """Take a function mode off this thread's stack. Gives how many modes were above it."""
     if not any(_mode_at(i) is mode for i in range(mode_count())):
-        return
+        return None
     above = []
     while (top := _pop_mode()) is not mode:
         above.append(top)
     for other in reversed(above):
         _push_mode(other)
+    return len(above)
+
+
+def insert_mode(mode: object, depth: int) -> None:
+    """Put a function mode back, below that many others."""
+    above = [_pop_mode() for _ in range(min(depth, mode_count()))]
+    for each in (mode, *reversed(above)):
+        _push_mode(each)
 
 
 def node_number(node: Any) -> int:

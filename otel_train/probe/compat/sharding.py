@@ -87,3 +87,15 @@ def gathered_parameters(units: Iterable[nn.Module]) -> Iterator[Tensor | None]:
                 yield state.all_gather_result.all_gather_output
             for parameter in group.fsdp_params:
                 yield from parameter.all_gather_outputs
+
+
+def whole_shapes(model: nn.Module) -> dict[tuple[int, str], tuple[int, ...]]:
+    """Of the parameters that FSDP2 stores, by the id of the owner and the name, at any time."""
+    units = (module for module in model.modules() if is_fsdp_unit(module))
+    return {
+        (id(owner), name): tuple(held.weight.shape)
+        for unit in units
+        for held, places in _of_fsdp2(unit)
+        for owner, name in places
+        if held.weight.dim() > 1
+    }

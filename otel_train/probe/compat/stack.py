@@ -43,6 +43,22 @@ def running_modules() -> list[torch.nn.Module]:
     return [module for frame in frames() if (module := module_of(frame)) is not None]
 
 
+def call_arguments(module: torch.nn.Module) -> list[Any]:
+    """What a running module was called with."""
+    for frame in frames():
+        if module_of(frame) is module:
+            return [*frame.f_locals["args"], *frame.f_locals["kwargs"].values()]
+    return []
+
+
+def compiled_call(frame: FrameType) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
+    """The function and its arguments, if this is the frame of a function from torch.compile."""
+    values = frame.f_locals if "callback" in frame.f_code.co_freevars else {}
+    if not {"fn", "args", "kwargs"} <= values.keys():
+        return None
+    return values["fn"], values["args"], values["kwargs"]
+
+
 def outermost_function_node() -> Any:
     """The autograd node of the outermost custom Function whose forward is running."""
     node = None

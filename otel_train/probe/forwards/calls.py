@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from otel_train.core.events import Forward, Terms
@@ -28,6 +29,16 @@ class TrackedForward(Forward):
     # The range of the autograd nodes that it made, if it is one whole call.
     first_node: int | None = None
     last_node = 0
+    # If a CUDA graph has captured it: what counts the values of each replay's batch.
+    recounts: tuple[Callable[[Forward], object], ...] = ()
+
+    def replayed(self) -> TrackedForward:
+        """A copy with the padding, labels and documents that its inputs now hold."""
+        forward = copy.copy(self)
+        forward.recounts = ()
+        for recount in self.recounts:
+            recount(forward)
+        return forward
 
 
 class Call:

@@ -9,24 +9,29 @@ from typing import TypeVar
 from otel_train.core.work import Count, Work
 from otel_train.probe.analysis import contents, tokens
 from otel_train.probe.analysis.batches import Inputs
+from otel_train.probe.analysis.ownership import Ownership
 from otel_train.probe.analysis.site import Site
 from otel_train.probe.analysis.tokens import Shape
 from otel_train.probe.forwards.calls import Call, TrackedForward
 from otel_train.probe.forwards.counting import FlopCounting
-from otel_train.probe.forwards.family import Family
+from otel_train.probe.forwards.estimate import FlopEstimate
+from otel_train.probe.forwards.substitutes import EndedCall
+from otel_train.probe.recorder import Recorder
 
 T = TypeVar("T")
 
 MAX_PLANS = 1024
-MAX_FAMILIES = 512
+MAX_ESTIMATES = 512
 
 
 class ForwardPlan:
     """What holds for every call with the same key that makes the same lookups."""
 
-    def __init__(self, call: Call, inputs: Inputs, family: Family, shapes: list[Shape]) -> None:
+    def __init__(
+        self, call: Call, inputs: Inputs, estimate: FlopEstimate, shapes: list[Shape]
+    ) -> None:
         site = call.site
-        self.family = family
+        self.estimate = estimate
         self.count = Count()
         self.path = call.path
         # The work of calls that went another way, by their paths. None if it is not known.
@@ -59,38 +64,39 @@ class ForwardPlan:
 class Plans:
     """A call's key is its site, its modes and the signature of its arguments."""
 
-    def __init__(self, counting: FlopCounting) -> None:
+    def __init__(self, counting: FlopCounting, recorder: Recorder, ownership: Ownership) -> None:
         self.by_key: dict[Hashable, ForwardPlan] = {}
         # Each may know the tokens of a later pipeline stage, which is given no ids. It gives
         # their shape, and whether the call's arguments alone decide that.
         self.stage_shapes: list[Callable[[Site, Inputs], tuple[Shape, bool] | None]] = []
         self._counting = counting
-        self._families: dict[Hashable, Family] = {}
-        counting.on_surprise = self._forget
+        self._estimates: dict[Hashable, FlopEstimate] = {}
+        self._recorder = recorder
+        self._ownership = ownership
 
     def clear(self) -> None:
         self.by_key.clear()
-        self._families.clear()
+        self._estimates.clear()
 
-    def _forget(self, family: Family) -> None:
-        for key in [key for key, plan in self.by_key.copy().items() if plan.family is family]:
+    def _forget(self, estimate: FlopEstimate) -> None:
+        for key in [key for key, plan in self.by_key.copy().items() if plan.estimate is estimate]:
             self.by_key.pop(key, None)
 
-    def _family(self, call: Call, inputs: Inputs) -> Family:
+    def _estimate(self, call: Call, inputs: Inputs) -> FlopEstimate:
         assert call.key is not None
         key = call.key[:-1], inputs.structure
-        if (family := self._families.get(key)) is None:
-            family = self._counting.new_family(call)
-            _keep(self._families, key, family, MAX_FAMILIES)
-        return family
+        if (estimate := self._estimates.get(key)) is None:
+            estimate = self._counting.new_estimate(call, self._forget)
+            _keep(self._estimates, key, estimate, MAX_ESTIMATES)
+        return estimate
 
     def begin(self, call: Call) -> None:
         """For a call that has no plan, or whose plan is due to be checked."""
         inputs = Inputs(call.site.names, call.args, call.kwargs)
-        family = self._family(call, inputs)
+        estimate = self._estimate(call, inputs)
         if call.plan is None:
-            family.calls += 1
-        self._counting.begin(call, family, inputs)
+            estimate.calls += 1
+        self._counting.begin(call, estimate, inputs)
 
     def end(self, call: Call, output: object) -> ForwardPlan:
         """For a call that had no plan, was watched, or has gone another way than its plan."""
@@ -99,11 +105,16 @@ class Plans:
         if site.batch_first is None and call.watch is not None:
             leading = shapes[0] if shapes else inputs.leading_sizes()
             site.batch_first = call.watch.counter.is_batch_first(leading)
-        plan = ForwardPlan(call, inputs, self._family(call, inputs), shapes)
+        plan = ForwardPlan(call, inputs, self._estimate(call, inputs), shapes)
         if not is_settled:
             plan.lookups = None
         length = plan.length or call.forward.length
-        plan.count, holds = self._counting.end(call, plan.family, inputs, shapes, length, output)
+        if (module := site.module()) is None:
+            return plan
+        ended = EndedCall(
+            call, module, inputs, shapes, length, output, self._recorder, self._ownership
+        )
+        plan.count, holds = self._counting.end(ended, plan.estimate, output)
         if holds:
             if call.plan is not None and plan.count is call.plan.count:
                 plan.path, plan.other_paths = call.plan.path, call.plan.other_paths

@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 from torch import is_grad_enabled
 
-from otel_train.core.events import ENTER, LEAVE
+from otel_train.core.events import ENTER, LEAVE, Forward
 from otel_train.core.patches import Args, Kwargs
 from otel_train.core.settings import Settings
 from otel_train.core.work import Count
 from otel_train.probe.analysis import contents, precision
-from otel_train.probe.analysis.batches import Inputs, signature, tensors_in
+from otel_train.probe.analysis.batches import (
+    Inputs,
+    map_tensors,
+    signature,
+    tensors_in,
+    without_floats,
+)
 from otel_train.probe.analysis.changes import ModelChanges
-from otel_train.probe.analysis.flops import bypass, watch
+from otel_train.probe.analysis.flops import audit, watch
 from otel_train.probe.analysis.ownership import Ownership
 from otel_train.probe.analysis.site import Site
 from otel_train.probe.analysis.tokens import Shape
@@ -25,6 +32,7 @@ from otel_train.probe.device.selection import DeviceSelection
 from otel_train.probe.forwards.backward_tracker import BackwardTracker
 from otel_train.probe.forwards.calls import Call, TrackedForward
 from otel_train.probe.forwards.counting import FlopCounting
+from otel_train.probe.forwards.estimate import Method
 from otel_train.probe.forwards.lookups import Lookups
 from otel_train.probe.forwards.module_hooks import Callbacks, ModuleHooks
 from otel_train.probe.forwards.plans import ForwardPlan, Plans
@@ -58,8 +66,8 @@ class ForwardTracker:
         lookups = Lookups(recorder, self.backwards, self._resting_site, self._begin, self._end)
         callbacks = guard(self._begin), guard(self._end), guard(lookups.note)
         self.sites = Sites(Callbacks(*callbacks, recorder.compiled))
-        self.counting = counting = FlopCounting(recorder, ownership, settings)
-        self.plans = plans = Plans(counting)
+        self.counting = counting = FlopCounting(recorder, ownership, settings, self.changes.hurry)
+        self.plans = plans = Plans(counting, recorder, ownership)
         self.on_unusual_call: Callable[[], object] = lambda: None
         self.on_model_change: Callable[[], object] = lambda: None
         self.next_call_is_unusual = True
@@ -74,7 +82,6 @@ class ForwardTracker:
         self._parts = devices.parts
         self._before_forward = guard(devices.before_forward, "device")
         self._after_forward = guard(devices.after_forward, "device")
-        counting.on_stray = self.changes.hurry
         plans.stage_shapes.append(self._shape_from_library)
         recorder.on_post.update(
             enter=self._begin_traced, leave=self._end_traced, embed=lookups.note_shape
@@ -195,9 +202,9 @@ class ForwardTracker:
             if not traced:
                 recorder.append((ENTER, recorder.now(), forward))
         if plan is not None:
-            call.plan, family = plan, plan.family
-            family.calls += 1
-            if family.calls >= family.recheck_at:
+            call.plan, estimate = plan, plan.estimate
+            estimate.calls += 1
+            if estimate.calls >= estimate.recheck_at:
                 self._begin_plan(call)
         elif is_counted:
             self._begin_plan(call)
@@ -296,7 +303,7 @@ class ForwardTracker:
             plan is None
             or call.watch
             or plan.lookups != (call.embedded, call.other_lookups)
-            or (path != plan.path and not plan.family.is_same_work(path, plan.path))
+            or (path != plan.path and not plan.estimate.is_same_work(path, plan.path))
         ):
             if state.trains and (made := tensors_in(output)):
                 devices = [tensor.device for _, tensor in (*tensors_in(call.args), *made)]
@@ -307,17 +314,33 @@ class ForwardTracker:
             return
         plan.add_to(call.forward, call.grad)
         recorder = self._recorder
-        # Counting takes a few small kernels, which must not become part of the script's graph.
         if plan.has_values and recorder.captured is None:
             inputs = Inputs(call.site.names, call.args, call.kwargs)
-            contents.add_masks(call.forward, inputs, plan.shapes, recorder.stage)
-            documents = contents.find_documents(inputs)
-            contents.count_documents(call.forward, inputs, documents, recorder.stage)
-            if plan.family.final is None:
-                contents.add_documents(call.forward, documents, call.site.windows, recorder.stage)
-                contents.add_block_masks(call.forward, inputs, recorder.stage)
+            self._count_values(call.site, plan, inputs, call.forward)
+        elif plan.has_values:
+            # Counting takes a few small kernels, which must not become part of the script's graph.
+            given = map_tensors((call.args, call.kwargs), without_floats)
+            inputs = Inputs(call.site.names, *given)
+            count = partial(self._count_values, call.site, plan, inputs, is_replay=True)
+            call.forward.recounts += (count,)
         if recorder.clock is not None and state.trains and call.grad:
             self._after_forward()
+
+    def _count_values(
+        self,
+        site: Site,
+        plan: ForwardPlan,
+        inputs: Inputs,
+        forward: Forward,
+        is_replay: bool = False,
+    ) -> None:
+        stage = self._recorder.stage
+        contents.add_masks(forward, inputs, plan.shapes, stage)
+        documents = contents.find_documents(inputs)
+        contents.count_documents(forward, inputs, documents, stage)
+        if plan.estimate.method is not Method.NONE:
+            contents.add_documents(forward, documents, site.windows, stage)
+            contents.add_block_masks(forward, inputs, stage, are_rewritten=is_replay)
 
     def _shape_from_library(self, site: Site, inputs: Inputs) -> tuple[Shape, bool] | None:
         if self._declared_batch and site.whole and "input_ids" not in inputs.named:
@@ -367,8 +390,17 @@ class ForwardTracker:
 
     def check_parts(self) -> None:
         """After the first backward: give up on FLOPs if a layer was trained out of our sight."""
-        if (latest := self.backwards.latest) is not None and bypass.trained_unseen(self.sites.all):
-            latest.counts += (Count(),)
-            self._note_bypass(latest)
-            self.counting.is_allowed = False
-            self.plans.clear()
+        latest, sites, counting = self.backwards.latest, self.sites.all, self.counting
+        if latest is None:
+            return
+        layout = self._recorder.facts.current.layout
+        tp = 1 if layout is None else layout.tp.size
+        if audit.trained_unseen(sites):
+            counting.explain(sites[0])
+        elif counting.matrices and (head := audit.uncharged_head(sites, counting.matrices, tp)):
+            counting.explain(sites[0], f"{head} gets a gradient, and was never seen to run")
+        else:
+            return
+        latest.counts += (Count(),)
+        counting.is_allowed = False
+        self.plans.clear()

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import Tensor
 
-from otel_train.probe.analysis.batches import tensors_in
 from otel_train.probe.compat import private
 
 _PRODUCT = re.compile(r"\b(Mm|Bmm|Addmm|Baddbmm|Convolution|ScaledDotProduct\w+)Backward\d")
@@ -38,10 +37,7 @@ class BlindSpots:
                 waiting += [earlier for earlier, _ in node.next_functions]
                 yield node
 
-    def product_behind(self, output: Any) -> str | None:
-        self.end()
-        found = tensors_in(output if self._unseen else None)
-        nodes = self.nodes_behind(tensor for _, tensor in found)
+    def product_among(self, nodes: Iterable[Any]) -> str | None:
         names = " ".join({n.name() for n in nodes if private.node_number(n) in self._unseen})
         product = _PRODUCT.search(names)
         # Once warm, a scripted function leaves one node, which does not say whose it is.

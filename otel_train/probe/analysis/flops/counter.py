@@ -16,13 +16,17 @@ from torch.overrides import TorchFunctionMode
 
 from otel_train.core import messages
 from otel_train.core.interruptions import pass_on_interruption
-from otel_train.core.patches import Args, Kwargs
+from otel_train.core.patches import Args, Kwargs, argument
 from otel_train.core.work import Precision, Term, Uncountable, Work
-from otel_train.probe.analysis import structure
-from otel_train.probe.analysis.flops import fused
+from otel_train.probe.analysis.batches import tensors_in
+from otel_train.probe.analysis.block_masks import window_of
+from otel_train.probe.analysis.flops import audit, experts, fused, kernels
 from otel_train.probe.analysis.flops.blind_spots import BlindSpots
 from otel_train.probe.analysis.flops.lineage import Lineage, tensors_among
 from otel_train.probe.analysis.flops.products import RULES, WITHOUT_RULE, Product
+from otel_train.probe.analysis.flops.regions import Region
+from otel_train.probe.analysis.flops.shards import WHOLE, Shards
+from otel_train.probe.analysis.flops.tallies import Batch, Tally, add_up
 from otel_train.probe.analysis.precision import name_of
 from otel_train.probe.analysis.structure import sliding_window
 from otel_train.probe.compat import private, stack
@@ -36,40 +40,40 @@ _DENSE = (torch.strided, torch.jagged)
 VARIES = "its work changes from call to call at one input shape"
 
 
-class _Tally:
-    __slots__ = ("backward", "dtype", "forward", "keys", "name", "reached", "term")
-
-    def __init__(self, name: str, product: Product, sides: int, term: Term, dtype: Any) -> None:
-        self.name, self.term, self.dtype, self.keys = name, term, dtype, product.keys
-        self.forward, self.backward = product.flops, product.flops * sides
-        # False while its autograd node has yet to run; None where there is no node to ask.
-        self.reached: bool | None = None
-
-    def reach(self, _: Any) -> None:
-        self.reached = True
-
-
 class Counter(TorchFunctionMode):
-    def __init__(self, *, live: bool) -> None:
+    """For one call of `model`, on the thread that makes it. `live` is False on fake tensors."""
+
+    def __init__(self, model: nn.Module, *, live: bool) -> None:
         super().__init__()
         self.failure: str | None = None
         self.is_off = self.is_in_call = False
         self.blind_spots = BlindSpots()
         # What tells each BlockMask among the call's arguments from the others.
-        self.block_masks: Sequence[Tensor] = ()
+        self.block_masks: Sequence[Any] = ()
+        # One call of each compiled function that it ran, by the function's code.
+        self.regions: dict[Any, Region] = {}
+        self.tallies: list[Tally] = []
         # What was seen that decides how the call may be counted, even after a failure.
         self.reads_data = self.packs_sequences = self.has_own_mask = False
         # The last thing that it did was to ask a tensor for its truth, and get no answer.
         self.branches_on_data = False
         self.first_rows: int | None = None  # how many positions met the first weight
+        self._rows: int | None = None  # and the last
         self._lineage = Lineage()
-        self.kernels = fused.FusedKernels(self._lineage)
+        self.unknown_kernels = fused.UnknownKernels(self._lineage)
+        self._shards = Shards(model, live=live)
+        self._experts = dict(experts.find_experts(model))
         self._live = live
-        self._tallies: list[_Tally] = []
-        self._by_node: dict[Any, list[_Tally]] = defaultdict(list)
+        self._matrices: set[int] = set()
+        # The class of each attention layer that ran, by its id. None once its attention was seen.
+        self._attention_layers: dict[int, str | None] = {}
+        # The call of a custom Function that was seen last, and what its name says that it costs.
+        self._function: tuple[str, int] | None = None
+        self._function_tallies = 0
+        self._by_node: dict[Any, list[Tally]] = defaultdict(list)
         self._handles: list[Any] = []
-        self._heads_are_local = self._trains_without_grad = self._has_drawn = False
-        self._sharding_is_declared = self._communicates = self._exchanges_tokens = False
+        self._trains_without_grad = self._has_drawn = False
+        self._communicates = self._exchanges_tokens = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
@@ -88,15 +92,19 @@ class Counter(TorchFunctionMode):
             self.is_in_call = False
             self.blind_spots.begin()
         if not self.is_off:
-            try:
-                self._see(func, args, kwargs or {}, result)
-            except Uncountable as reason:
-                self.failure = self.failure or str(reason)
-            except Exception as error:
-                pass_on_interruption()
-                name, cause = getattr(func, "__name__", "an operator"), messages.describe(error)
-                self.failure = self.failure or f"{name} was called in an unknown way ({cause})"
+            name = getattr(func, "__name__", "an operator")
+            self._try(name, self._see, func, args, kwargs or {}, result)
         return result
+
+    def _try(self, name: str, see: Callable[..., None], *arguments: Any) -> None:
+        try:
+            see(*arguments)
+        except Uncountable as reason:
+            self.failure = self.failure or str(reason)
+        except Exception as error:
+            pass_on_interruption()
+            cause = messages.describe(error)
+            self.failure = self.failure or f"{name} was called in an unknown way ({cause})"
 
     def _see(self, func: Callable[..., Any], args: Args, kwargs: Kwargs, result: Any) -> None:
         name = getattr(func, "__name__", "").partition(".")[0]
@@ -108,21 +116,68 @@ class Counter(TorchFunctionMode):
         self._lineage.note(name, inputs, result, hidden)
         if name in RULES and any(t.layout not in _DENSE for t in inputs):
             raise Uncountable(f"a {name} is sparse")
+        is_in_known_kernel = hidden and self._see_function()
         if (rule := RULES.get(name)) is not None and result is not NotImplemented:
-            mask = self._block_mask(args) if name == "flex_attention" else None
-            self._tally(name, list(rule(args, kwargs, result)), result, hidden, mask)
+            self._take_back_function(is_in_known_kernel)
+            products = list(rule(args, kwargs, result))
+            if name == "flex_attention":
+                products = self._masked(products, args[1], args[4])
+            self._tally(name, products, result)
         elif _COLLECTIVE.search(name):
             self._communicates = True
-            self._exchanges_tokens |= "all_to_all" in name
-        elif WITHOUT_RULE.fullmatch(name):
-            self.kernels.see_operator(func, args, kwargs)
-            raise Uncountable(f"the operator {name} is not known")
-        elif private.is_custom_operator(func):
-            self.kernels.see_operator(func, args, kwargs)
+            if "all_to_all" in name:
+                layers = {id(expert.layer) for expert in self._experts.values()}
+                self._exchanges_tokens |= any(id(m) in layers for m in stack.running_modules())
+        elif (is_torchs := WITHOUT_RULE.fullmatch(name)) or private.is_custom_operator(func):
+            arguments = private.operator_arguments(func, args, kwargs)
+            if is_in_known_kernel:
+                return
+            if (known := kernels.products_of(str(func), arguments)) is not None:
+                self._tally(str(func), known, result)
+            elif is_torchs:
+                raise Uncountable(f"the operator {name} is not known")
+            else:
+                self.unknown_kernels.see_operator(str(func), arguments)
         elif name == "backward" and self._trains_without_grad:
             raise Uncountable("it runs its layers without gradients, to run them again later")
-        elif hidden:
-            self.kernels.see_function()
+
+    def _see_function(self) -> bool:
+        """Whether the custom Function that is running has been charged as one kernel."""
+        module, function = fused.whereabouts()
+        if function is None or module is None:
+            return False
+        # Each call of a Function makes one node, and its forward makes no other.
+        if (call := (function.name, private.next_node_number())) != self._function:
+            self._function, self._function_tallies = call, 0
+            if (known := kernels.products_of(function.name, function.arguments())) is None:
+                self.unknown_kernels.see_function(module, function)
+            else:
+                self._tally(function.name, known, None)
+                self._function_tallies = len(known)
+        return self._function_tallies > 0
+
+    def _take_back_function(self, was_charged: bool) -> None:
+        """It runs products that can be seen, and those count in its place."""
+        if was_charged:
+            del self.tallies[-self._function_tallies :]
+            self._function_tallies = 0
+
+    def see_region(self, region: Region) -> None:
+        """A compiled function is about to run, out of this mode's sight."""
+        self._try("a compiled function", self._see_region, region)
+
+    def _see_region(self, region: Region) -> None:
+        given = [*region.args, *region.kwargs.values()]
+        if region.is_flex_attention:
+            mask = argument(region.args, region.kwargs, 4, "block_mask")
+            products = list(RULES["flex_attention"](region.args[:3], region.kwargs, None))
+            parts = mask.as_tuple() if hasattr(mask, "as_tuple") else mask
+            self._tally("flex_attention", self._masked(products, products[0].right[0], parts), None)
+        elif region.code not in self.regions:
+            self.regions[region.code] = region.without_data()
+        # If it turns out to hold a product, the call is counted in another way.
+        modules = [value for value in given if isinstance(value, nn.Module)]
+        self._lineage.use([*given, *(p for module in modules for p in module.parameters())])
 
     def _note_reads(self, name: str, args: Args, inputs: list[Tensor]) -> None:
         self.packs_sequences |= name == "_pack_padded_sequence"
@@ -135,43 +190,39 @@ class Counter(TorchFunctionMode):
             or (name == "__getitem__" and any(t.dtype is torch.bool for t in inputs[1:]))
         )
 
-    def _block_mask(self, args: Args) -> int | None:
-        """Which of the call's BlockMasks this flex_attention was given."""
-        parts = args[4]
+    def _masked(self, products: list[Product], key: Tensor, parts: Any) -> list[Product]:
+        """With the number of the call's BlockMask that has these parts, if any has."""
         for index, mask in enumerate(self.block_masks):
-            if any(part is mask for part in parts):
-                return index
+            if any(part is mask.kv_num_blocks for part in parts or ()):
+                window = window_of(mask)
+                return [product._replace(mask=index, window=window) for product in products]
         # With no mask, torch makes one of a single block that lets everything through.
-        is_open = parts[-1].__name__ == "noop_mask" and parts[-2] >= args[1].size(-2)
+        is_open = parts is None or (parts[-1].__name__ == "noop_mask" and parts[-2] >= key.size(-2))
         self.has_own_mask |= not is_open
-        return None
+        return products
 
-    def _tally(
-        self, name: str, products: list[Product], result: Any, hidden: bool, mask: int | None
-    ) -> None:
+    def _tally(self, name: str, products: list[Product], result: Any) -> None:
         module, function = fused.whereabouts()
-        self.kernels.see_product(module, function)
-        if self._exchanges_tokens and any(map(structure.holds_experts, stack.running_modules())):
-            raise Uncountable("its experts work on other ranks' tokens")
+        self.unknown_kernels.see_product(module, function)
         if function is not None and re.search("loss|entropy|jsd", function.name, re.I):
             raise Uncountable(f"{function.name} mixes forward and backward products")
         outputs = tensors_among([result])
-        output = outputs[0]
         nodes = [node for t in outputs if (node := private.base_of(t).grad_fn) is not None]
         for product in products:
             if not isinstance(product.flops, int):
                 raise Uncountable(f"the size of a {name} depends on the data")
             sides = self._sides_with_grad(product, function)
-            if not hidden and not torch.is_grad_enabled():
+            if not private.in_custom_function() and not torch.is_grad_enabled():
                 self._trains_without_grad, sides = self._trains_without_grad or sides > 0, 0
-            term = self._term(product, module, output)._replace(mask=mask)
             operand = product.left[0]
-            if self.first_rows is None and name == "linear":
-                self.first_rows = operand.numel() // max(operand.size(-1), 1)
+            output = outputs[0] if outputs else operand
             # Under autocast the operands are cast inside the call, so only the result tells.
             narrow = operand.is_floating_point() and operand.element_size() == 1
-            tally = _Tally(name, product, sides, term, (operand if narrow else output).dtype)
-            self._tallies.append(tally)
+            tally = Tally(product.flops, sides, Term(), (operand if narrow else output).dtype)
+            tally.keys = product.keys
+            self._classify(tally, name, product, module, output)
+            self._lineage.use([*product.left, *product.right])
+            self.tallies.append(tally)
             for node in nodes:
                 tally.reached = False
                 if self._live:  # no reference to the node, which would keep the graph alive
@@ -191,36 +242,52 @@ class Counter(TorchFunctionMode):
             raise Uncountable(f"it is not known what the backward of {function.name} computes")
         return found
 
-    def _term(self, product: Product, module: nn.Module | None, output: Tensor) -> Term:
-        weights = [t for t in (product.right[0], product.left[0]) if self._lineage.is_weight(t)]
-        is_distributed = hasattr(output, "placements")
-        if product.surely_attention or (len(product.keys) > 1 and not weights):
-            windows = map(sliding_window, stack.running_modules()[:2])
-            return Term(
+    def _classify(
+        self, tally: Tally, name: str, product: Product, module: nn.Module | None, output: Tensor
+    ) -> None:
+        """Fill in what kind of work it is, and whose."""
+        left, right = product.left[0], product.right[0]
+        weight = next((t for t in (right, left) if self._lineage.is_weight(t)), None)
+        running, shards = stack.running_modules(), self._shards
+        is_plain = not hasattr(output, "placements")
+        for layer in filter(audit.is_attention, running):
+            self._attention_layers.setdefault(id(layer), type(layer).__name__)
+            if weight is None or product.surely_attention:
+                self._attention_layers[id(layer)] = None
+        if product.surely_attention or (len(product.keys) > 1 and weight is None):
+            window = product.window or next(filter(None, map(sliding_window, running[:2])), None)
+            tally.term = Term(
                 attention=True,
-                window=next(filter(None, windows), None) or fused.window_on_stack(),
-                local=self._heads_are_local and not is_distributed,
+                window=window or kernels.window_on_stack(),
+                local=shards.heads_are_local and is_plain,
+                mask=product.mask,
                 unmasked=product.unmasked,
             )
-        weight = next(iter(weights), None)
-        # Megatron hands its linear Function the parameter, and multiplies by a view of it.
-        local = weight is not None and structure.is_local_shard(private.base_of(weight), module)
-        if is_distributed:
-            last = (-1, output.dim() - 1)
-            if any(getattr(p, "dim", None) in last for p in output.placements):  # type: ignore[attr-defined]
-                self._heads_are_local = True
-            elif any(p.is_partial() for p in output.placements):  # type: ignore[attr-defined]
-                self._heads_are_local = False
-        elif local:
-            self._heads_are_local = "Row" not in type(module).__name__
-        self._sharding_is_declared |= local or is_distributed
-        return Term(local=local and not is_distributed)
+            tally.rows = self._rows
+            tally.is_per_key, tally.packed_queries = product.is_per_key, product.packed_queries
+            return
+        cut = WHOLE
+        if weight is not None:
+            cut = shards.cut_of(weight, self._lineage.sources(weight), module)
+            if (expert := self._experts.get(id(module))) is not None:
+                tally.is_expert = True
+                tally.routed = experts.routed_cost(expert, weight, cut.parts)
+        is_local = shards.heads_are_local if product.is_by_head else cut.parts != 1
+        tally.term = Term(local=is_local and is_plain, convolution="conv" in name)
+        if product.is_by_head:
+            return
+        shards.see_product(cut, output)
+        self._matrices |= {private.base_of(t).numel() for t in (right, weight) if t is not None}
+        if weight is not left and left.dim() > 1:
+            tally.rows = self._rows = left.numel() // max(left.size(-1), 1)
+            if self.first_rows is None and name == "linear":
+                self.first_rows = tally.rows
 
     def unhook(self) -> None:
         """Give up on seeing the backward, and take every product to be reached."""
         while self._handles:
             self._handles.pop().remove()
-        for tally in self._tallies:
+        for tally in self.tallies:
             tally.reached = None
 
     def reach_from(self, outputs: Iterable[Tensor]) -> None:
@@ -229,46 +296,49 @@ class Counter(TorchFunctionMode):
             for tally in self._by_node.get(node, ()):
                 tally.reach(None)
 
-    def check_output(self, output: Any) -> None:
-        if self.failure is None and (name := self.blind_spots.product_behind(output)):
+    def check_output(self, model: nn.Module, output: Any) -> None:
+        """Hold what was seen against the autograd graph that the call has left."""
+        self.blind_spots.end()
+        nodes = list(self.blind_spots.nodes_behind(tensor for _, tensor in tensors_in(output)))
+        if self.failure is None and (name := self.blind_spots.product_among(nodes)):
             self.failure = f"it runs {name} in TorchScript or C++"
+        self._lineage.use(tensor for _, tensor in tensors_in(output))
+        self.failure = self.problem() or audit.uncharged_matrix(model, nodes, self._lineage.used)
+        if self.failure is None and (
+            layer := max(filter(None, self._attention_layers.values()), default=None)
+        ):
+            self.failure = f"{layer} attends with an operator that cannot be seen"
 
     def is_batch_first(self, sizes: tuple[int, ...]) -> bool | None:
         """Which of an input's first two sizes the sequence layers took for the length."""
         if len(sizes) < 2 or sizes[0] == sizes[1]:
             return None
-        lengths = {tally.keys[0] for tally in self._tallies if len(tally.keys) == 1}
+        lengths = {tally.keys[0] for tally in self.tallies if len(tally.keys) == 1}
         return sizes[0] not in lengths or sizes[1] in lengths
 
     def windows(self) -> set[int | None]:
-        return {tally.term.window for tally in self._tallies}
+        return {tally.term.window for tally in self.tallies}
 
     def problem(self) -> str | None:
-        return VARIES if self.packs_sequences else self.failure or self.kernels.problem()
+        return VARIES if self.packs_sequences else self.failure or self.unknown_kernels.problem()
 
-    def work(self, length: int | None, *, backward_seen: bool = False) -> Work:
-        """With `backward_seen`, a product that no gradient reached costs its forward alone."""
-        flops: dict[Term, float] = defaultdict(float)
-        for tally in self._tallies:
-            unreached = backward_seen and tally.reached is False
-            amount = tally.forward + (0 if unreached else tally.backward)
-            term = tally.term
-            if term.attention:
-                term = term._replace(over_row=True) if length in tally.keys else term
-                term = term if term.over_row else term._replace(window=None)
-            term = term._replace(convolution="conv" in tally.name)
-            flops[term] += amount
-        ambiguous = self._communicates and not self._sharding_is_declared
+    def work(self, batch: Batch, *, backward_seen: bool = False) -> Work:
+        flops = add_up(
+            self.tallies,
+            batch,
+            exchanges_tokens=self._exchanges_tokens,
+            backward_seen=backward_seen,
+        )
+        ambiguous = self._communicates and not self._shards.are_declared
         source = "observed" if self._live else "twin"
-        return Work(dict(flops), source, ambiguous)
+        return Work(flops, source, ambiguous, frozenset(self._matrices))
 
     def precision(self) -> Precision | None:
         """That of most of the products that were seen."""
         flops: dict[Precision, float] = defaultdict(float)
-        for tally in self._tallies:
-            flops[Precision(name_of(tally.dtype), "conv" in tally.name)] += (
-                tally.forward + tally.backward
-            )
+        for tally in self.tallies:
+            kind = Precision(name_of(tally.dtype), tally.term.convolution)
+            flops[kind] += tally.flops * (1 + tally.sides)
         return max(flops, key=flops.__getitem__, default=None)
 
 

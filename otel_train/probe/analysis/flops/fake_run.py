@@ -10,7 +10,7 @@ import sys
 import types
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -18,13 +18,15 @@ import torch
 from torch import Tensor, nn
 
 from otel_train.core import messages
-from otel_train.core.interruptions import pass_on_interruption
+from otel_train.core.interruptions import pass_on_interruption, tolerating
 from otel_train.core.patches import Args, Kwargs
 from otel_train.core.work import Precision, Uncountable, Work
 from otel_train.probe.analysis import structure
 from otel_train.probe.analysis.batches import Inputs, Shaped, map_tensors, tensors_in
 from otel_train.probe.analysis.flops import outside
 from otel_train.probe.analysis.flops.counter import Counter
+from otel_train.probe.analysis.flops.regions import Region
+from otel_train.probe.analysis.flops.tallies import Batch
 from otel_train.probe.compat import private
 from otel_train.probe.library import declared_names
 
@@ -55,10 +57,9 @@ class Found(NamedTuple):
 class Failed(Uncountable):
     """With what was seen up to the failure."""
 
-    def __init__(self, reason: str, counter: Counter, *, branches_on_data: bool = False) -> None:
+    def __init__(self, reason: str, counter: Counter) -> None:
         super().__init__(reason)
         self.counter = counter
-        self.branches_on_data = branches_on_data
 
 
 def _is_part_of_forward(hook: Any) -> bool:
@@ -72,9 +73,11 @@ def _is_part_of_forward(hook: Any) -> bool:
 class _Builder:
     """Copies modules without their data, hooks, wrappers or sharding."""
 
-    def __init__(self, model: nn.Module, device: torch.device, cast: torch.dtype | None) -> None:
+    def __init__(
+        self, models: list[nn.Module], device: torch.device, cast: torch.dtype | None
+    ) -> None:
         self._cast = cast
-        self._weights = structure.weights([model])
+        self._weights = structure.weights(models)
         self._device = device
         self._copies: dict[Any, Any] = {}
 
@@ -138,10 +141,10 @@ class _Builder:
 
 
 @contextmanager
-def _undisturbed(module: nn.Module) -> Iterator[None]:
+def _undisturbed(roots: Iterable[Any]) -> Iterator[None]:
     """The model's code runs once more. It must leave no trace, and compile nothing."""
     with ExitStack() as stack:
-        stack.enter_context(outside.put_back(module))
+        stack.enter_context(outside.put_back(roots))
         stack.callback(random.setstate, random.getstate())
         if (numpy := sys.modules.get("numpy")) is not None:
             stack.callback(numpy.random.set_state, numpy.random.get_state())
@@ -158,62 +161,83 @@ def _undisturbed(module: nn.Module) -> Iterator[None]:
         yield
 
 
-def count(
-    module: nn.Module, args: Args, kwargs: Kwargs, length: int | None, setting: Setting
-) -> Found:
-    counter = Counter(live=False)
+def count(module: nn.Module, args: Args, kwargs: Kwargs, batch: Batch, setting: Setting) -> Found:
     try:
-        try:
-            has_outputs, path = _run(counter, module, args, kwargs, setting)
-            precision = counter.precision()
-        except RuntimeError as error:
-            if not _DTYPE_ERROR.search(str(error)):
-                raise
-            # Something that the twin lacks casts for the live model. One dtype needs no casts.
-            uniform = setting._replace(autocast=None, cast=torch.float32)
-            counter, precision = Counter(live=False), None
-            has_outputs, path = _run(counter, module, args, kwargs, uniform)
-    except Uncountable:
-        raise
-    except Exception as error:
-        pass_on_interruption()
-        reason = f"its forward does not run on fake tensors ({messages.describe(error)})"
-        raise Failed(reason, counter, branches_on_data=counter.branches_on_data) from None
+        counter, has_outputs, path = _run(module, args, kwargs, setting)
+        precision = counter.precision()
+    except Failed as failed:
+        if not _DTYPE_ERROR.search(str(failed)):
+            raise
+        # Something that the twin lacks casts for the live model. One dtype needs no casts.
+        uniform = setting._replace(autocast=None, cast=torch.float32)
+        (counter, has_outputs, path), precision = _run(module, args, kwargs, uniform), None
     if (problem := counter.problem()) is not None:
         raise Failed(problem, counter)
-    work = counter.work(length, backward_seen=has_outputs)
+    work = counter.work(batch, backward_seen=has_outputs)
     work = work._replace(ambiguous=not structure.declares_sharding(module))
     return Found(work, precision, path, counter)
 
 
-def _run(
-    counter: Counter, module: nn.Module, args: Args, kwargs: Kwargs, setting: Setting
-) -> tuple[bool, int]:
-    """Whether it gave any tensors, and how many autograd nodes it made."""
-    device = setting.device or next((p.device for p in module.parameters()), torch.device("cpu"))
+def runs_no_product(region: Region, setting: Setting) -> bool:
+    """Whether a compiled function is known to hold nothing that would count."""
+    given = (*region.args, *region.kwargs.values())
+    modules = [value for value in given if isinstance(value, nn.Module)]
+    device = setting.device or torch.device("cpu")
+    counter, roots = Counter(nn.Module(), live=False), [region.function, *modules]
+    with tolerating(Exception), _faked(roots, device, setting):
+        builder = _Builder(modules, device, None)
+        args, kwargs = map_tensors((region.args, region.kwargs), builder.tensor)
+        args = [builder.module(a) if isinstance(a, nn.Module) else a for a in args]
+        if all(not isinstance(value, nn.Module) for value in kwargs.values()):
+            with counter:
+                region.function(*args, **kwargs)
+            return not counter.tallies and counter.problem() is None
+    return False
+
+
+@contextmanager
+def _faked(roots: Iterable[Any], device: torch.device, setting: Setting) -> Iterator[None]:
     with ExitStack() as stack:
-        stack.enter_context(_undisturbed(module))
+        stack.enter_context(_undisturbed(roots))
         stack.enter_context(private.fake_tensor_mode())
         stack.enter_context(torch.set_grad_enabled(setting.grad))
         if torch.amp.is_autocast_available(device.type):
             is_on = setting.autocast is not None
             stack.enter_context(torch.autocast(device.type, setting.autocast, is_on, False))
-        builder = _Builder(module, device, setting.cast)
-        twin = builder.module(module)
-        fake_args, fake_kwargs = map_tensors((args, kwargs), builder.tensor)
-        masks = Inputs((), fake_args, fake_kwargs).block_masks
-        counter.block_masks = [mask.kv_num_blocks for mask in masks]
-        random_state, first_node = _random_state(), private.next_node_number()
-        with counter:
-            output = twin(*fake_args, **fake_kwargs)
-        path = private.next_node_number() - first_node
-        if _random_state() != random_state and outside.decides_at_random(module):
-            raise Failed(_DRAWS, counter, branches_on_data=True)
-        counter.check_output(output)
-        outputs = tensors_in(output)
-        losses = [tensor for name, tensor in outputs if name == "loss"]
-        counter.reach_from(losses or [tensor for _, tensor in outputs])
-    return bool(outputs), path
+        yield
+
+
+def _run(
+    module: nn.Module, args: Args, kwargs: Kwargs, setting: Setting
+) -> tuple[Counter, bool, int]:
+    """What it saw, whether it gave any tensors, and how many autograd nodes it made."""
+    device = setting.device or next((p.device for p in module.parameters()), torch.device("cpu"))
+    counter = Counter(module, live=False)
+    try:
+        with _faked(module.modules(), device, setting):
+            builder = _Builder([module], device, setting.cast)
+            twin = builder.module(module)
+            fake_args, fake_kwargs = map_tensors((args, kwargs), builder.tensor)
+            counter = Counter(twin, live=False)
+            counter.block_masks = Inputs((), fake_args, fake_kwargs).block_masks
+            random_state, first_node = _random_state(), private.next_node_number()
+            with counter:
+                output = twin(*fake_args, **fake_kwargs)
+            path = private.next_node_number() - first_node
+            if _random_state() != random_state and outside.decides_at_random(module):
+                counter.branches_on_data = True
+                raise Failed(_DRAWS, counter)
+            counter.check_output(twin, output)
+            outputs = tensors_in(output)
+            losses = [tensor for name, tensor in outputs if name == "loss"]
+            counter.reach_from(losses or [tensor for _, tensor in outputs])
+    except Uncountable:
+        raise
+    except Exception as error:
+        pass_on_interruption()
+        reason = f"its forward does not run on fake tensors ({messages.describe(error)})"
+        raise Failed(reason, counter) from None
+    return counter, bool(outputs), path
 
 
 def _random_state() -> object:

@@ -1,4 +1,4 @@
-"""FLOPs of a transformer stack from its weights' shapes, for forwards that cannot be watched.
+"""FLOPs of a transformer stack from its weights' shapes, for when no product can be seen.
 
 It holds where every token meets every matrix once, or its top-k experts. A model that shows
 any sign of another shape is refused.
@@ -17,6 +17,7 @@ from torch import nn
 from otel_train.core.work import Term, Uncountable, Work
 from otel_train.probe.analysis import structure
 from otel_train.probe.analysis.batches import Inputs
+from otel_train.probe.analysis.flops import experts
 from otel_train.probe.analysis.structure import Weight, is_from_a_known_library, sliding_window
 from otel_train.probe.library import declared
 
@@ -32,7 +33,6 @@ _LOOPS = re.compile(r"(^|_)(loops|cycles|passes|repeats|recursions|ut_steps)$")
 _SKIPS = re.compile(r"layer_?drop$")
 _SHORTENS = re.compile(r"window|flex|block_mask")
 _HEAD = re.compile(r"lm_head|output|output_layer|embed_out|head|unembed\w*")
-_TOP_K = ("top_k", "topk", "num_experts_per_tok", "moe_router_topk")
 _SKIPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer")
 
 
@@ -70,6 +70,12 @@ class Formula:
         self._config = getattr(model, "config", None)
         self._attention: list[tuple[nn.Module, bool, float]] = []
         self._has_head = False
+        self._matrices: set[int] = set()
+        self._tied = [
+            weight
+            for embedding in structure.token_embeddings(model)
+            for weight in structure.weights([embedding]).get(id(embedding), {}).values()
+        ]
         self._ambiguous = not structure.declares_sharding(model)
         self._output_width = output_width
         if getattr(self._config, "is_encoder_decoder", False):
@@ -124,7 +130,7 @@ class Formula:
 
     def work(self, tokens: int, length: int) -> Work:
         flops = {t: n * tokens * (length if t.attention else 1) for t, n in self._terms.items()}
-        return Work(flops, "formula", ambiguous=self._ambiguous)
+        return Work(flops, "formula", self._ambiguous, frozenset(self._matrices))
 
     def _add_block(self, nodes: list[_Node]) -> None:
         own = [weight for node in nodes for weight in node.weights.values()]
@@ -189,24 +195,17 @@ class Formula:
 
     def _add_matrix(self, node: _Node, weight: Weight, input_needs_grad: bool) -> None:
         size: float = weight.size
-        routed = next((i for i, part in enumerate(node.path) if _is_routed(part)), None)
+        routed = next((i for i, part in enumerate(node.path) if experts.is_routed(part)), None)
         if routed is not None:
-            size *= self._top_k(node) / _expert_count(node, weight, routed)
-        elif len(weight.shape) > 2:
+            if (top_k := experts.top_k(node.modules[::-1])) is None:
+                raise Uncountable("the number of experts for each token was not found")
+            size *= top_k / _expert_count(node, weight, routed)
+        elif len(weight.shape) > 2 and weight.shape[-2:] != _features(node.modules[-1]):
             raise Uncountable(f"{'.'.join(node.path)} is no plain matrix")
+        self._matrices.add(weight.size)
         self._terms[Term(local=weight.local)] += (
             2 * size * (1 + weight.trainable + input_needs_grad)
         )
-
-    def _top_k(self, node: _Node) -> int:
-        for module in reversed(node.modules):
-            for holder in (module, *module.children(), vars(module).get("config")):
-                for name in _TOP_K:
-                    # A config's own top_k is the sampling one.
-                    is_sampling = name == "top_k" and not isinstance(holder, nn.Module)
-                    if not is_sampling and type(k := getattr(holder, name, None)) is int:
-                        return k
-        raise Uncountable("the number of experts for each token was not found")
 
     def _add_loose(self, nodes: list[_Node]) -> None:
         """What lies outside the layers: the head, and perhaps a pooler that sees few tokens."""
@@ -217,7 +216,9 @@ class Formula:
         )
         stack = sum(self._terms.values())
         for node in nodes:
-            for weight in _matrices(node):
+            # Megatron's tied head has no weight of its own, and is called with the embedding's.
+            is_tied = getattr(node.modules[-1], "weight", False) is None
+            for weight in self._tied if is_tied else _matrices(node):
                 if any(map(_HEAD.fullmatch, node.path)) and "original_module" not in node.path:
                     self._has_head = True
                     # For a chunked loss the model returns hidden states, and the head runs apart.
@@ -234,12 +235,8 @@ def _may_be_shortened(attention: nn.Module) -> bool:
     return any(map(_SHORTENS.search, names))
 
 
-def _is_routed(name: str) -> bool:
-    return "experts" in name and "shared" not in name
-
-
 def _expert_count(node: _Node, weight: Weight, routed: int) -> int:
-    if len(weight.shape) == 3:
+    if len(weight.shape) > 2:
         return weight.shape[0]
     for module in reversed(node.modules):
         is_list = isinstance(module, nn.ModuleList | nn.ModuleDict)
@@ -255,10 +252,15 @@ def _matrices(node: _Node) -> list[Weight]:
     if structure.is_embedding(module) or any("lora_embedding" in part for part in node.path):
         return []
     found = [w for name, w in node.weights.items() if len(w.shape) > 1 and "bias" not in name]
-    features = getattr(module, "out_features", None), getattr(module, "in_features", None)
-    if all(type(n) is int for n in features) and not list(module.children()):
-        # A quantised layer keeps its matrix packed, or in buffers beside its scales.
-        local = any(w.local for w in found)
-        if not local and [w.size for w in found] != [features[0] * features[1]]:  # type: ignore[operator]
-            return [Weight(features, False, id(module))]  # type: ignore[arg-type]
+    features = _features(module)
+    # A quantised layer keeps its matrix packed, or in buffers beside its scales.
+    is_plain = any(w.local or (w.dtype.is_floating_point and w.trainable) for w in found)
+    is_plain |= any(w.shape[-2:] == features for w in found)
+    if features is not None and not is_plain and not list(module.children()):
+        return [Weight(features, False, id(module))]
     return found
+
+
+def _features(module: nn.Module) -> tuple[int, int] | None:
+    outputs, inputs = getattr(module, "out_features", None), getattr(module, "in_features", None)
+    return (outputs, inputs) if type(outputs) is int and type(inputs) is int else None

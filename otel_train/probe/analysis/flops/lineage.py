@@ -16,7 +16,7 @@ _LOOKUPS = ("embedding", "embedding_bag")
 
 class _Mark(NamedTuple):
     tensor: weakref.ref[Tensor]
-    is_weight: bool  # made from parameters alone
+    sources: frozenset[int]  # the ids of the parameters, if it is made from those alone
     # Inside a custom Function, such as a reentrant checkpoint, requires_grad does not spread.
     needs_grad: bool
     # It was made empty inside a custom Function, so a kernel has filled it, from who knows what.
@@ -26,6 +26,8 @@ class _Mark(NamedTuple):
 class Lineage:
     def __init__(self) -> None:
         self._marks: dict[int, _Mark] = {}
+        # The ids of the parameters that have been seen to meet data, or to be looked up in.
+        self.used: set[int] = set()
 
     def note(self, name: str, inputs: list[Tensor], result: Any, in_function: bool) -> None:
         """Pass what is known of an operator's inputs on to its results."""
@@ -34,6 +36,9 @@ class Lineage:
             name == "__getitem__" and 0 < len(values) < len(inputs) and values[0].dim() < 3
         )
         is_weight = bool(values) and not is_lookup and all(map(self.is_weight, values))
+        sources = frozenset[int]().union(*map(self.sources, values))
+        if not is_weight:
+            self.used |= sources
         needs_grad = in_function and name != "detach" and any(map(self.needs_grad, values))
         is_from_kernel = in_function and ("empty" in name or any(map(self.is_from_kernel, values)))
         if is_weight or needs_grad or is_from_kernel:
@@ -41,7 +46,7 @@ class Lineage:
             for output in (t for t in tensors_among([result]) if not isinstance(t, nn.Parameter)):
                 self._marks[id(output)] = _Mark(
                     weakref.ref(output),
-                    is_weight,
+                    sources if is_weight else frozenset(),
                     needs_grad and _holds_values(output),
                     is_from_kernel,
                 )
@@ -53,10 +58,17 @@ class Lineage:
         found = ((part, self._marks.get(id(part))) for part in parts)
         return [mark for part, mark in found if mark is not None and mark.tensor() is part]
 
+    def sources(self, tensor: Tensor) -> frozenset[int]:
+        if isinstance(base := private.base_of(tensor), nn.Parameter):
+            return frozenset([id(base)])
+        return next((mark.sources for mark in self._marks_of(tensor)), frozenset())
+
     def is_weight(self, tensor: Tensor) -> bool:
-        if isinstance(private.base_of(tensor), nn.Parameter):
-            return True
-        return any(mark.is_weight for mark in self._marks_of(tensor)[:1])
+        return bool(self.sources(tensor))
+
+    def use(self, values: Iterable[Any]) -> None:
+        """Note that what is done with any weights among these has been counted."""
+        self.used.update(*map(self.sources, tensors_among(values)))
 
     def needs_grad(self, tensor: Any) -> bool:
         if not isinstance(tensor, Tensor):

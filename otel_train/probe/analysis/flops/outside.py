@@ -29,8 +29,9 @@ _MAX_OBJECTS = 100_000
 
 
 @contextmanager
-def put_back(model: nn.Module) -> Iterator[None]:
-    saved = _Saved(model.modules())
+def put_back(roots: Iterable[Any]) -> Iterator[None]:
+    """`roots` are the modules and functions that are about to run."""
+    saved = _Saved(roots)
     try:
         yield
     finally:
@@ -66,7 +67,7 @@ def _contents(container: Any) -> list[Any]:
 
 
 class _Saved:
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
+    def __init__(self, roots: Iterable[Any]) -> None:
         self.restorers: list[Callable[[], None]] = []
         self._seen: dict[int, Any] = {}
         self._owners: list[Any] = []
@@ -74,7 +75,7 @@ class _Saved:
         self._read = {"forward", "__call__"}
         self._written: set[str] = set()
         self.codes: list[CodeType] = []
-        waiting: list[Any] = list(modules)
+        waiting: list[Any] = list(roots)
         while waiting and len(self._seen) < _MAX_OBJECTS:
             for value in waiting:
                 self._seen[id(value)] = value

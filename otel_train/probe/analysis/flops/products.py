@@ -24,6 +24,13 @@ class Product(NamedTuple):
     surely_attention: bool = False
     # It is attention that is known to have no mask, causal or other.
     unmasked: bool = False
+    # It works on each head or channel by itself, so it is split as the last product's output is.
+    is_by_head: bool = False
+    # The rest is for a fused attention kernel, as in a Tally and its Term.
+    mask: int | None = None
+    is_per_key: bool = False
+    window: int | None = None
+    packed_queries: int | None = None
 
 
 Rule = Callable[[Args, Kwargs, Any], Iterator[Product]]

@@ -1,9 +1,10 @@
-"""Counts a live forward as it runs, and steps aside before torch.compile could notice."""
+"""Counts a live forward as it runs, and steps aside wherever torch.compile could notice."""
 
 from __future__ import annotations
 
 import sys
 from threading import get_ident
+from types import FrameType
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 from otel_train.core.users import Undo, Users
 from otel_train.probe.analysis import structure
 from otel_train.probe.analysis.flops.counter import Counter
+from otel_train.probe.analysis.flops.regions import Region
 from otel_train.probe.compat import private, stack
 
 COMPILED = "it is compiled"
@@ -41,17 +43,38 @@ def obstacle(module: nn.Module) -> str | None:
 class Watch:
     """Only the thread that starts it can stop it."""
 
-    def __init__(self) -> None:
-        self.counter = Counter(live=True)
+    def __init__(self, model: nn.Module) -> None:
+        self.counter = Counter(model, live=True)
         self.thread = get_ident()
+        # While a compiled function runs: its frame, and where the mode was on the stack.
+        self._aside: tuple[FrameType, int] | None = None
 
     def start(self) -> None:
         watches.add(self)
         self.counter.__enter__()  # type: ignore[no-untyped-call]
 
     def stop(self) -> None:
-        self.counter.is_off = True
+        self.counter.is_off, self._aside = True, None
         remove_stopped()
+
+    def see_dynamo(self, frame: FrameType, is_entering: bool) -> None:
+        """Dynamo would trace the mode into its graph, and recompile once it is gone."""
+        counter = self.counter
+        if self._aside is not None:
+            if frame is self._aside[0]:
+                private.insert_mode(counter, self._aside[1])
+                self._aside = None
+                counter.blind_spots.begin()
+        elif is_entering and not (counter.is_off or counter.is_in_call):
+            call, depth = stack.compiled_call(frame), private.remove_mode(counter)
+            is_module = any(structure.is_a(m, "OptimizedModule") for m in stack.running_modules())
+            if call is None or depth is None or is_module or Region(*call).code is None:
+                counter.failure = COMPILED
+                self.stop()
+            else:
+                self._aside = frame, depth
+                counter.blind_spots.end()
+                counter.see_region(Region(*call))
 
 
 def remove_stopped() -> None:
@@ -70,11 +93,9 @@ def _prepare_torch() -> Undo:
     original: Any = getattr(dynamo, name, None)
 
     def entering(callback: Any) -> Any:
-        # Dynamo would trace the mode into its graph, and recompile once it is gone.
-        for watch in watches.all if callback is not None else ():
+        for watch in watches.all:
             if watch.thread == get_ident():
-                watch.counter.failure = COMPILED
-                watch.stop()
+                watch.see_dynamo(sys._getframe(1), callback is not None)
         return original(callback)
 
     # A module calls its `always_call` hooks under `except Exception`. With this name for that,

@@ -1,0 +1,73 @@
+"""Checks a count against evidence that does not come from counting."""
+
+from __future__ import annotations
+
+import dis
+import re
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from torch import nn
+
+from otel_train.probe.analysis.flops.products import RULES
+from otel_train.probe.analysis.site import Site
+from otel_train.probe.compat import stack
+
+_QUERIES = re.compile(r"w?q(kv)?(_proj|_linear)?|linear_qkv|query(_key_value)?|to_q(kv)?")
+
+
+def uncharged_matrix(model: nn.Module, nodes: Iterable[Any], used: Collection[int]) -> str | None:
+    """A matrix that autograd's graph will give a gradient, and that was not seen to be used."""
+    for node in nodes:
+        leaf = getattr(node, "variable", None) if node.name().endswith("AccumulateGrad") else None
+        if isinstance(leaf, nn.Parameter) and leaf.dim() > 1 and id(leaf) not in used:
+            names = (name for name, parameter in model.named_parameters() if parameter is leaf)
+            name = next(names, f"a matrix of shape {tuple(leaf.shape)}")
+            return f"{name} gets a gradient from an operator that cannot be seen"
+    return None
+
+
+def is_attention(module: nn.Module) -> bool:
+    """Whether it must run some product between queries and keys, if it runs at all."""
+    is_named = type(module).__name__.endswith("Attention")
+    return is_named and any(_QUERIES.fullmatch(name) for name, _ in module.named_children())
+
+
+def uncharged_head(sites: list[Site], sizes: set[int], tp: int) -> str | None:
+    """A linear part of the model that has a gradient, where no product had a matrix of its size.
+
+    So it is with a head whose weight the script hands to a fused loss.
+    """
+    models = (model for site in sites if site.whole and (model := site.module()) is not None)
+    for name, part in (child for model in models for child in model.named_children()):
+        weight: Any = getattr(part, "weight", None) if hasattr(part, "in_features") else None
+        is_trained = isinstance(weight, nn.Parameter) and weight.grad is not None
+        if is_trained and weight.dim() > 1 and not {weight.numel(), weight.numel() // tp} & sizes:
+            return name
+    return None
+
+
+def caller_multiplies(part: Site) -> bool:
+    """Whether the model's forward, called directly, runs products of its own between parts."""
+    model = part.model()
+    code = getattr(getattr(type(model), "forward", None), "__code__", None)
+    if code is None or not any(frame.f_code is code for frame in stack.frames()):
+        return False
+    if any("@" in op.argrepr or "MATRIX" in op.opname for op in dis.get_instructions(code)):
+        return True
+    return not RULES.keys().isdisjoint(set(code.co_names) - set(dir(model)))
+
+
+def trained_unseen(sites: list[Site]) -> bool:
+    """Whether a layer has a gradient although no part that holds it was ever called."""
+    if any(site.whole and site.called for site in sites):
+        return False
+    called = {part for s in sites if s.called and (m := s.module()) for part in m.modules()}
+    models = {model for site in sites if (model := site.model()) is not None}
+    return any(
+        parameter.grad is not None and module not in called
+        for model in models
+        for module in model.modules()
+        if hasattr(module, "in_features") or hasattr(module, "in_channels")
+        for parameter in module.parameters(recurse=False)
+    )

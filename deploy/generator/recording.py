@@ -172,7 +172,8 @@ def _shares() -> Rules:
 
 def _stragglers() -> Rules:
     # A slope, since `rate` reads low on a young series, and lower on a node scraped later.
-    slope = running(f"deriv({series('busy_seconds')}[{WINDOW}])")
+    busy = (series(name) for name in ("busy_outside_graphs_seconds", "busy_seconds"))
+    slope = running("(" + " or ".join(f"deriv({each}[{WINDOW}])" for each in busy) + ")")
     yield BUSY, f"{slope}\nunless on ({RUN}) changes({START}[{WINDOW}]) > 0"
     # In a stage of two the median would be half the slower rank's, so the faster one stands in.
     stage, few = f"{RUN}, pp_rank", BUSY + '{dp_rank=~"[0-2]", tp_rank=~"[0-2]"}'

@@ -114,7 +114,7 @@ class Aggregator:
             last_idle_time=self._wall_time("idle", progress.last_idle_at, now),
             phase=progress.phase if running else None,
             phase_seconds=phases,
-            busy_seconds=None if "busy" in withheld else self._busy_seconds,
+            **facts.busy_figure(self._busy_seconds),
             learning_rates={g: r for g, r in self._learning_rates.items() if math.isfinite(r)},
             parameters=facts.parameters,
             trainable_parameters=facts.trainable_parameters,

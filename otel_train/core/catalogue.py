@@ -113,6 +113,10 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
         Metric("train.busy.time", "s", "busy_seconds",
                "Time in steps not spent waiting for other ranks. A straggler has the most.",
                counter=True),
+        Metric("train.busy.outside_graphs.time", "s", "busy_outside_graphs_seconds",
+               "Busy time outside the CUDA graphs that hold collectives. It takes the place of "
+               "busy time on a rank that has such a graph.",
+               counter=True),
         Metric("train.collectives", "{operation}", "collectives",
                "Collectives that this rank has started. In a hang, the culprit has the fewest.",
                counter=True),

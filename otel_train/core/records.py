@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from otel_train.core.layers import LayerRecord
 from otel_train.core.memory import OomRecord, PartsRecord
@@ -78,6 +78,14 @@ class Facts:
     has_late_values: bool = False
     # Figures and phases that would be wrong, because a patch that they need is not in place.
     withheld: frozenset[str] = frozenset()
+    # A CUDA graph holds collectives. Its replays then count as waits, whole.
+    waits_in_graphs: bool = False
+
+    def busy_figure(self, seconds: float | None) -> dict[str, Any]:
+        """The time that was not seen to be waiting, under the name that is true of it."""
+        name = "busy_outside_graphs_seconds" if self.waits_in_graphs else "busy_seconds"
+        return {} if "busy" in self.withheld else {name: seconds}
+
     parameters: int | None = None
     trainable_parameters: int | None = None
     # Global step less the steps of this process.
@@ -98,6 +106,7 @@ class StepRecord(NamedTuple):
     # All the time since the last step ended.
     phase_seconds: Mapping[str, float] = MappingProxyType({})
     busy_seconds: float | None = None
+    busy_outside_graphs_seconds: float | None = None
     skipped: bool = False
     loss: float | None = None
     loss_scale: float | None = None
@@ -195,6 +204,7 @@ class Snapshot:
     phase: str | None = None
     phase_seconds: Mapping[str, float] = field(default_factory=dict)
     busy_seconds: float | None = None
+    busy_outside_graphs_seconds: float | None = None
     collectives: int | None = None
     gc_seconds: float | None = None
 

@@ -20,6 +20,7 @@ class StepSums:
         self.steps = 0
         self._phases: dict[str, float] = defaultdict(float)
         self._busy: float | None = 0.0
+        self._outside_graphs: float | None = None
         self._tokens = self._padding = 0.0
         # The tokens of each step that the stride divides. All ranks keep the same steps.
         self._step_tokens: dict[int, float] = {}
@@ -34,6 +35,8 @@ class StepSums:
             phases[phase] += seconds
         if self._busy is not None:
             self._busy = None if step.busy_seconds is None else self._busy + step.busy_seconds
+        if step.busy_outside_graphs_seconds is not None:
+            self._outside_graphs = (self._outside_graphs or 0.0) + step.busy_outside_graphs_seconds
         if step.tokens:
             self._tokens += step.tokens
             self._padding += step.padding_tokens or 0.0
@@ -51,6 +54,7 @@ class StepSums:
             "steps": self.steps,
             "phase_seconds": {phase: round(s, 6) for phase, s in self._phases.items()},
             "busy_seconds": self._busy and round(self._busy, 6),
+            "busy_outside_graphs_seconds": self._outside_graphs,
             "tokens": self._tokens,
             "padding_tokens": self._padding,
             "step_tokens": {str(step): tokens for step, tokens in self._step_tokens.items()},

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from statistics import median
 from typing import NamedTuple
 
@@ -206,10 +207,13 @@ def slow_rank(running: list[Snapshot], before: dict[int, Snapshot]) -> Verdict |
         return (read(now) or 0) / ((now.steps or 0) - 1)
 
     judged = [s for s in running if (s.steps or 0) > STEPS_TO_JUDGE and s.step_seconds]
-    busy = {rank_of(s): per_step(s, lambda s: s.busy_seconds) for s in judged}
+    has_graphs = any(s.busy_outside_graphs_seconds is not None for s in judged)
+    read_busy = attrgetter("busy_outside_graphs_seconds" if has_graphs else "busy_seconds")
+    timed = [s for s in judged if read_busy(s) is not None]
+    busy = {rank_of(s): per_step(s, read_busy) for s in timed}
     data = {rank_of(s): per_step(s, lambda s: s.phase_seconds.get("data")) for s in judged}
     worst: tuple[float, Snapshot] | None = None
-    for stage in (stage for stage in _stages(judged) if len(stage) > 1):
+    for stage in (stage for stage in _stages(timed) if len(stage) > 1):
         *others, slowest = sorted(stage, key=lambda snapshot: busy[rank_of(snapshot)])
         excess = busy[rank_of(slowest)] - median(busy[rank_of(other)] for other in others)
         # The step in progress is in the busy time already: if it is overdue, it may be a hang.
@@ -225,7 +229,8 @@ def slow_rank(running: list[Snapshot], before: dict[int, Snapshot]) -> Verdict |
     if worst is not None:
         excess, slowest = worst
         in_data = data[rank_of(slowest)] - median(data.values()) > 0.4 * excess
-        cause = "waits for data" if in_data else "is busy"
+        cause = "is busy outside its CUDA graph" if has_graphs else "is busy"
+        cause = "waits for data" if in_data else cause
         step = formats.duration(slowest.step_seconds)
         longer = f"{formats.duration(excess)} longer than its peers"
         return _blame([slowest], f"is slow: it {cause} {longer} in each step of {step}")

@@ -86,7 +86,7 @@ class StepRecordBuilder:
             ended_at=ended_at,
             step_seconds=split.step_seconds if timed else None,
             phase_seconds=split.seconds,
-            busy_seconds=split.busy_seconds if timed and "busy" not in facts.withheld else None,
+            **facts.busy_figure(split.busy_seconds if timed else None),
             skipped=bool(value_of(step.skipped)),
             loss=given["loss"] if "loss" in given else self._loss(step.loss, facts),
             loss_scale=value_of(step.loss.scale),

@@ -151,6 +151,26 @@ class Reporter:
         if begun is not None:
             self._probe.end_phase("checkpoint", begun, result is not RAISED)
 
+    def begin_data(self, *_: Any) -> bool:
+        return self._probe.begin_data()
+
+    def end_data(self, begun: bool, result: Any) -> None:
+        self._probe.end_data(begun, result)
+
+    def begin_eval(self, *_: Any) -> bool:
+        return self._recorder.begin("eval", hold=True)
+
+    def end_eval(self, begun: bool, _: Any) -> None:
+        self._probe.end_phase("eval", begun, True)
+
+    def hidden_waits(self, where: str) -> None:
+        """This rank waits for others in a place where that cannot be timed."""
+        facts = self._recorder.facts
+        if "busy" not in facts.current.withheld:
+            facts.withhold("busy")
+            cause = f"the waits for other ranks inside {where} cannot be timed"
+            self._recorder.faults.unknown("busy", f"No busy time, and so no straggler: {cause}.")
+
     def lift_hooks(self, *_: Any) -> ExitStack:
         return self._probe.forwards.sites.lift()
 
@@ -169,6 +189,20 @@ def saver(module: str, path: str, *, optional: bool = False) -> Wrap:
     gives = f"full count of checkpoint time under {_package(module)}"
     callbacks = Reporter.begin_checkpoint, Reporter.end_checkpoint
     return Wrap(module, path, *callbacks, optional=optional, gives=gives, withholds=("checkpoint",))
+
+
+def loader(module: str, path: str, *, optional: bool = False) -> Wrap:
+    """A function that waits for the next batch, or a generator of batches."""
+    gives = f"time in data under {_package(module)}"
+    callbacks = Reporter.begin_data, Reporter.end_data
+    return Wrap(module, path, *callbacks, optional=optional, gives=gives, withholds=("data",))
+
+
+def evaluator(module: str, path: str, *, optional: bool = False) -> Wrap:
+    """A function that runs a whole evaluation, with its loading and its logging."""
+    gives = f"full count of eval time under {_package(module)}"
+    callbacks = Reporter.begin_eval, Reporter.end_eval
+    return Wrap(module, path, *callbacks, optional=optional, gives=gives)
 
 
 def trainer_loop(module: str, path: str, *, optional: bool = False) -> Wrap:

@@ -23,6 +23,7 @@ STEP_NUMBERS = (
     "tokens",
     "step_seconds",
     "busy_seconds",
+    "busy_outside_graphs_seconds",
     "grad_norm",
     "loss_scale",
     "padding_tokens",

@@ -27,7 +27,7 @@ class _Process:
         self._described = opening
         self._steps = StepTotals()
         self._phases: Counter[str] = Counter()
-        self._busy = 0.0
+        self._busy: dict[str, Any] = {}
         self._sampled: dict[str, Any] = {}
         self._named: dict[str, dict[str, Any]] = {"values": {}, "learning_rates": {}}
 
@@ -42,7 +42,9 @@ class _Process:
             step = int(row["global_step"])
             self._steps.add(StepRecord(0, step, row["at"], skipped="skipped" in row, **numbers))
             self._phases.update(_finite(row.get("phase_seconds", {})))
-            self._busy += numbers["busy_seconds"] or 0
+            for name in ("busy_seconds", "busy_outside_graphs_seconds"):
+                if numbers[name] is not None:  # a rank has one of the two at a time
+                    self._busy = {name: sum(self._busy.values()) + numbers[name]}
         elif kind in ("sample", "end"):
             self._sampled = _finite({name: row.get(name) for name in SAMPLED})
             if (age := number(row.get("checkpoint_age"))) is not None:
@@ -61,7 +63,7 @@ class _Process:
             global_step=last.global_step if last else None,
             last_step_time=last.ended_at if last else None,
             phase_seconds=dict(self._phases),
-            busy_seconds=self._busy,
+            **self._busy,
             learning_rates=_finite(self._named["learning_rates"]),
             custom=_finite(self._named["values"]),
             **counts,

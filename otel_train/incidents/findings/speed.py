@@ -225,7 +225,7 @@ def _stage(paces: list[Pace], run: RunEvidence) -> Iterator[Finding]:
 
 def _straggler(paces: list[Pace], run: RunEvidence) -> Iterator[Finding]:
     """A live run's verdict names it already, from fresher figures."""
-    if run.is_live or any(pace.busy is None for pace in paces):
+    if run.is_live:
         return
     snapshots = [
         Snapshot(
@@ -235,6 +235,7 @@ def _straggler(paces: list[Pace], run: RunEvidence) -> Iterator[Finding]:
             steps=pace.steps + 1,
             step_seconds=pace.seconds / pace.steps,
             busy_seconds=pace.busy,
+            busy_outside_graphs_seconds=pace.profile.get("busy_outside_graphs_seconds"),
         )
         for pace in paces
     ]

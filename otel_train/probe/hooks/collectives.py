@@ -7,7 +7,9 @@ computes on, or another one, which that stream or the host later waits for.
 from __future__ import annotations
 
 import re
+import sys
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,9 +23,31 @@ from otel_train.probe.analysis.layout import meshes
 from otel_train.probe.analysis.layout.evidence import Evidence
 from otel_train.probe.compat import private
 from otel_train.probe.probe import Probe
+from otel_train.probe.reporter import Reporter
 
 COLLECTIVE = re.compile(
     r"_?(all_?reduce|all_?gather|reduce|broadcast|all_?to_?all|gather|scatter|barrier)\w*"
+)
+
+_BINDINGS = "torch._C._distributed_c10d"
+_SYMMETRIC = "torch.distributed._symmetric_memory"
+# Those of symmetric memory run on the current stream, and through no process group.
+_WAITING_OPERATORS = (
+    "_c10d_functional.wait_tensor",
+    "_c10d_functional.wait_tensors",
+    "symm_mem.one_shot_all_reduce",
+    "symm_mem.two_shot_all_reduce_",
+    "symm_mem.multimem_all_reduce_",
+    "symm_mem.multimem_one_shot_all_reduce",
+    "symm_mem.multimem_all_gather_out",
+    "symm_mem.all_to_all_vdev",
+    "symm_mem.all_to_all_vdev_2d",
+)
+# What async tensor parallelism calls, and kernels that wait between their own products.
+_FUSED_COLLECTIVES = (
+    "get_symm_mem_workspace",
+    "_SymmetricMemory.barrier",
+    "_SymmetricMemory.wait_signal",
 )
 
 Begun = tuple[Time | None] | None
@@ -33,6 +57,7 @@ class CollectiveHooks:
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
         self._recorder = probe.recorder
+        self._report = Reporter(probe)
         # For each stream but the one that training computes on: how many collectives have been
         # queued on it, and how many of them training has waited for.
         self._queued: Counter[int] = Counter()
@@ -80,6 +105,9 @@ class CollectiveHooks:
     def before_coalesced_launch(self, *_: Any) -> Begun:
         """It launches the collectives that came before it, and is asynchronous if they were."""
         return self.before_wait(holds_stream=self._launch_holds_stream)
+
+    def before_fused_collective(self, *_: Any) -> None:
+        self._report.hidden_waits("the kernels of symmetric memory")
 
     # Streams. One that has run no collective, such as a stream that copies batches, is no concern.
 
@@ -165,18 +193,25 @@ def _wait(module: str, path: str, before: Any = _Hooks.before_wait) -> Wrap:
 
 
 def _wraps() -> list[Wrap]:
-    names = filter(COLLECTIVE.fullmatch, vars(dist.ProcessGroup))
     wraps = [
-        _wait("torch.distributed", f"ProcessGroup.{name}", _Hooks.before_launch) for name in names
+        _wait(_BINDINGS, f"{kind}.{name}", _Hooks.before_launch)
+        for kind in ("ProcessGroup", "Backend")
+        for name in filter(COLLECTIVE.fullmatch, vars(getattr(sys.modules[_BINDINGS], kind)))
     ]
+    for name in _WAITING_OPERATORS:
+        # Python calls the first, and compiled code the second.
+        paths = f"ops.{name}._op", f"ops.{name}.default._op"
+        is_optional = name != _WAITING_OPERATORS[0]
+        wraps += (replace(_wait("torch._ops", path), optional=is_optional) for path in paths)
+    wraps += (
+        Wrap(_SYMMETRIC, path, _Hooks.before_fused_collective, optional=True)
+        for path in _FUSED_COLLECTIVES
+    )
     wraps += [
         Wrap("torch.distributed", "ProcessGroup._start_coalescing", _Hooks.before_coalescing),
         _wait("torch.distributed", "ProcessGroup._end_coalescing", _Hooks.before_coalesced_launch),
         _wait("torch.distributed", "ProcessGroup.monitored_barrier"),
         _wait("torch.distributed", "Work.wait"),
-        # DTensor calls the first, and compiled code the second.
-        _wait("torch._ops", "ops._c10d_functional.wait_tensor._op"),
-        _wait("torch._ops", "ops._c10d_functional.wait_tensor.default._op"),
         _wait(_DDP, "DistributedDataParallel._pre_forward", _Hooks.before_ddp_forward),
         Wrap(_DDP, "DistributedDataParallel.__init__", _Hooks.before_wrapping),
     ]

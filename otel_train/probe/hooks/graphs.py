@@ -5,15 +5,20 @@ from __future__ import annotations
 from typing import Any
 
 from otel_train.core import events
-from otel_train.core.events import Event
+from otel_train.core.events import Event, Time
 from otel_train.core.patches import RAISED, Args, Kwargs, Patch, Wrap
 from otel_train.core.weak import WeakIdentityMap
 from otel_train.probe.compat import private
+from otel_train.probe.forwards.calls import TrackedForward
 from otel_train.probe.probe import Probe
 from otel_train.probe.recorder import Captured
 
 _WAITS = (events.WAIT_BEGIN, events.WAIT_END)
 _UPDATES = (events.OPTIMIZER_END, events.TRAINER_STEP_END, events.STEP)
+_NO_BUSY_TIME = (
+    "No busy time: the waits for other ranks inside a CUDA graph cannot be timed. "
+    "A straggler is named only if it is slow outside the graph."
+)
 
 
 class GraphHooks:
@@ -22,9 +27,15 @@ class GraphHooks:
         self._recorder = probe.recorder
         # Each graph's events, and whether it waits for other ranks.
         self._graphs: WeakIdentityMap[Any, tuple[list[Event], bool]] = WeakIdentityMap()
+        self._capture_began: Time | None = None
+
+    @property
+    def _has_peers(self) -> bool:
+        return (self._recorder.facts.current.placement.world_size or 1) > 1
 
     def before_capture(self, args: Args, kwargs: Kwargs) -> None:
         self._recorder.arrive()
+        self._capture_began = self._recorder.now() if self._has_peers else None
         self._recorder.begin_capture()
 
     def capture_begun(self, _: Any, result: Any) -> None:
@@ -34,41 +45,55 @@ class GraphHooks:
     def after_capture(self, args: Args, result: Any) -> None:
         captured = self._recorder.end_capture()
         kept = [event for event in captured if event[0] not in _WAITS]
-        self._graphs[args[0]] = kept, len(kept) < len(captured)
+        waits = len(kept) < len(captured) and self._has_peers
+        self._graphs[args[0]] = kept, waits
+        if waits:  # its capture is no more a part of the time outside it than its replays are
+            self._recorder.append((events.WAIT_BEGIN, self._capture_began, None))
+            self._recorder.emit(events.WAIT_END)
 
-    def before_replay(self, args: Args, kwargs: Kwargs) -> list[Event] | None:
+    def before_replay(self, args: Args, kwargs: Kwargs) -> tuple[list[Event], bool]:
+        recorder = self._recorder
         self._probe.forwards.lose_sight()
         captured, waits = self._graphs.get(args[0]) or ([], False)
-        if waits and (self._recorder.facts.current.placement.world_size or 1) > 1:
-            self._recorder.facts.withhold("busy")
-            cause = "the waits for other ranks inside a CUDA graph cannot be timed"
-            advice = "To find a straggler, run without the graph."
-            self._recorder.faults.unknown("busy", f"No busy time: {cause}. {advice}")
         # A graphed callable replays inside the script's own forward and backward, which count.
-        if not captured or private.in_backward():
-            return None
-        # One launch has no phases. It is all put down to the backward, its larger part.
-        self._recorder.arrive()
-        self._recorder.emit(events.HOLD, "backward")
-        return captured
+        if captured := [] if private.in_backward() else captured:
+            recorder.arrive()
+            if recorder.clock is not None:
+                recorder.clock.follow_stream()  # it was warmed up and captured on another
+            # One launch has no phases. It is all put down to the backward, its larger part.
+            recorder.emit(events.HOLD, "backward")
+        if waits:
+            if not recorder.facts.current.waits_in_graphs:
+                recorder.facts.learn(waits_in_graphs=True)
+                recorder.faults.unknown("busy", _NO_BUSY_TIME)
+            recorder.emit(events.WAIT_BEGIN)
+        return captured, waits
 
-    def after_replay(self, captured: list[Event] | None, result: Any) -> None:
-        if captured is None:
-            return
-        self._recorder.emit(events.LEAVE, "backward")
+    def after_replay(self, replayed: tuple[list[Event], bool] | None, result: Any) -> None:
+        captured, waits = replayed or ([], False)
+        if captured:
+            self._recorder.emit(events.LEAVE, "backward")  # which ends a wait too
+        elif waits:
+            self._recorder.emit(events.WAIT_END)
+        forwards: dict[int, TrackedForward] = {}
         for kind, _, value in captured if result is not RAISED else ():
             if kind in _UPDATES:
-                self._probe.update(kind, self._staged_anew(value))
+                self._probe.update(kind, self._staged_anew(value, forwards))
             else:
-                self._recorder.note(kind, self._staged_anew(value))
+                self._recorder.note(kind, self._staged_anew(value, forwards))
 
-    def _staged_anew(self, value: Any) -> Any:
+    def _staged_anew(self, value: Any, forwards: dict[int, TrackedForward]) -> Any:
+        """`forwards` are this replay's copies of the captured ones, by the ids of those."""
         if isinstance(value, Captured):
             return self._recorder.stage(value.tensor)
+        if isinstance(value, TrackedForward) and value.recounts:
+            if id(value) not in forwards:
+                forwards[id(value)] = value.replayed()
+            return forwards[id(value)]
         if isinstance(value, dict):
-            return {name: self._staged_anew(item) for name, item in value.items()}
+            return {name: self._staged_anew(item, forwards) for name, item in value.items()}
         if isinstance(value, tuple):
-            items = map(self._staged_anew, value)
+            items = (self._staged_anew(item, forwards) for item in value)
             return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
         return value
 

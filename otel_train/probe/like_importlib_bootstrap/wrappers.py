@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch.compiler import is_dynamo_compiling
@@ -21,7 +22,9 @@ class Listener(NamedTuple):
 
 
 def wrapped(original: Any, listeners: Any) -> Any:
-    """`original` between the callbacks of `listeners.all`."""
+    """`original` between the callbacks of `listeners.all`, or each item that it yields."""
+    if inspect.isgeneratorfunction(original):
+        return _wrapped_generator(original, listeners)
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -40,6 +43,19 @@ def wrapped(original: Any, listeners: Any) -> Any:
             return result
         finally:
             after(token, result)
+
+    private.skip_frames(wrapper, callees=False)
+    return wrapper
+
+
+def _wrapped_generator(original: Any, listeners: Any) -> Any:
+    fetch, end = wrapped(next, listeners), object()
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        items = original(*args, **kwargs)
+        while (item := fetch(items, end)) is not end:
+            yield item
 
     private.skip_frames(wrapper, callees=False)
     return wrapper

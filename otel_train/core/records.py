@@ -175,6 +175,8 @@ class Progress:
     is_waiting: bool = False  # for other ranks
     # Whether the device is short of where the host has got to. None if it cannot be asked.
     device_is_behind: bool | None = False
+    # The driver has stopped saying where the device is, so the phase and the wait may be old.
+    device_is_silent: bool = False
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,45 @@ from otel_train.core.incidents import Incident
 from otel_train.core.stacks import Frame
 from otel_train.incidents.evidence import Rank, RunEvidence
 
+# Code below a frame in one of these puts work in the GPU's queue.
+_LAUNCHING_FOLDERS = (
+    *(f"torch/{name}" for name in ("nn/", "autograd/", "optim/", "amp/", "cuda/", "_ops.py")),
+    *(f"torch/{name}/" for name in ("_dynamo", "_inductor", "_library", "_functorch")),
+    *(f"torch/distributed/{name}/" for name in ("fsdp", "pipelining", "tensor")),
+    *("triton/", "transformer_engine/", "apex/", "flash_attn/", "deep_ep/", "deepspeed/ops/"),
+)
+
 
 class Stalled(NamedTuple):
+    """One rank's part in a hang.
+
+    The host of a rank that waits on its GPU runs ahead until the launch queue is full, and blocks
+    in the next launch. That can hide the wait: the launch may hold the GIL, and may keep the driver
+    from saying where the device is.
+    """
+
     rank: Rank
     stall: Incident
 
     @property
     def waits(self) -> bool:
         return bool(self.stall.evidence.get("waits_for_ranks"))
+
+    @property
+    def may_be_launching(self) -> bool:
+        """Whether it is silent, and a launch that holds the GIL would explain that."""
+        evidence = self.stall.evidence
+        # A rank that fell silent in its first forward has published no device.
+        if self.rank.snapshot.info.get("device") == "cpu":
+            return False
+        if evidence.get("silent") in (None, "stopped"):
+            return False
+        stack = stacks.from_json(evidence.get("stack"))
+        return not stack or any(frame.file.startswith(_LAUNCHING_FOLDERS) for frame in stack)
+
+    @property
+    def device_is_silent(self) -> bool:
+        return bool(self.stall.evidence.get("device_is_silent"))
 
     @property
     def place(self) -> str:
@@ -36,10 +67,15 @@ class Stalled(NamedTuple):
         return (collective and f"{collective['operation']} {collective['sequence']:,}") or None
 
     @property
+    def awaited_name(self) -> str | None:
+        """The collective that it waits in. A silent device may have finished the oldest unseen."""
+        return None if self.device_is_silent else self.collective_name
+
+    @property
     def suspicion(self) -> int:
         """How surely it holds the others up. A wait that no hook sees must not outrank a cause."""
         evidence = self.stall.evidence
-        if self.waits:
+        if self.waits or self.may_be_launching or self.device_is_silent:
             return 0
         if evidence.get("silent"):
             return 4
@@ -67,6 +103,15 @@ def hangs_of(run: RunEvidence) -> list[list[Stalled]]:
         hangs[-1][rank.number] = Stalled(rank, stall)
         until = max(until, stall.ended_at or math.inf)
     return [[hang[number] for number in sorted(hang)] for hang in hangs]
+
+
+def suspects_in(hang: list[Stalled]) -> list[Stalled]:
+    """The ranks that are surest to hold the others up. There are none if all may be waiting."""
+    most = max(one.suspicion for one in hang)
+    suspects = [one for one in hang if one.suspicion == most > 0]
+    # When most ranks have unfinished work on their GPUs, they are in a wait that no hook sees.
+    is_unseen_wait = most < 3 and 2 * len(suspects) > len(hang)
+    return [] if is_unseen_wait and any(one.may_be_launching for one in hang) else suspects
 
 
 def grouped(stalled: Iterable[Stalled], key: Callable[[Stalled], Hashable]) -> list[list[Stalled]]:

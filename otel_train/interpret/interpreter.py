@@ -36,6 +36,8 @@ MAX_WAITING = 512
 _FIRST_STEP_GRACE_SECONDS = 1.0
 # A value on another stream may hold up the steps behind it for this long.
 _VALUE_SECONDS = 5.0
+# The device is asked about once a second. After this long with no answer it counts as silent.
+_SILENT_SECONDS = 5.0
 _MAX_CARRIED = 65536
 # This many events may queue up behind a resumed step that is on its way from the device.
 _MAX_HELD_EVENTS = 4096
@@ -210,6 +212,7 @@ class Interpreter:
             last_event_at=host_time(self.steps.step.stretches[-1][0]),
             is_waiting=is_waiting,
             device_is_behind=None if is_unknown else is_behind,
+            device_is_silent=is_behind and now - (asked_at or now) > _SILENT_SECONDS,
         )
 
 

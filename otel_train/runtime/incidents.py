@@ -27,7 +27,7 @@ class IncidentReporter:
     def __init__(self, session: Session, faults: Faults) -> None:
         from otel_train.probe.compat import compiles, flight_recorder  # which import torch
 
-        recorder, select_device = session.probe.recorder, session.probe.devices.select_on_own_thread
+        recorder, reach_device = session.probe.recorder, session.probe.devices.reach_from_own_thread
         self._session = session
         self._faults = faults
         self._training_thread: Callable[[], int] = lambda: recorder.training_thread
@@ -37,7 +37,7 @@ class IncidentReporter:
             samples=self._sampler.between,
             gc_pauses=lambda: list(recorder.gc_pauses),
             compiles_since=compiles.compiles_since,
-            unfinished_collectives=flight_recorder.FlightRecorder(select_device).unfinished,
+            unfinished_collectives=flight_recorder.FlightRecorder(reach_device).unfinished,
             node_ranks=self._node_ranks,
         )
         self.watch = IncidentWatch(sources, faults)

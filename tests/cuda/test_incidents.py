@@ -1,6 +1,7 @@
 """Each fault on NCCL under torchrun, where every host but a stuck one waits in `.item()`."""
 
 import ctypes
+import re
 
 import pytest
 
@@ -16,13 +17,27 @@ STALLING = ["sleep", "worker", "gil", "skipped", "different", "gpu"]
 
 @pytest.fixture(scope="module")
 def seen():
-    return staged(STALLING, ["exception"], STANDIN_MATCH_COLLECTIVES=1)
+    return staged([*STALLING, "queue"], ["exception"], STANDIN_MATCH_COLLECTIVES=1)
 
 
 @pytest.mark.parametrize("case", STALLING)
 def test_why_names_the_rank_and_function_of_a_hang(seen, case):
     assert without_times(seen.live[case]["verdict"]) == sentences(".item()")[case]
     assert seen.logged[case]["ranks"] == [1]
+
+
+@pytest.mark.parametrize("source", ["live", "logged"])
+def test_a_rank_whose_launch_queue_is_full_is_not_blamed(seen, source):
+    account = getattr(seen, source)["queue"]
+    assert account["ranks"] == [1]
+    assert frame("read_shard", "sleep") in account["verdict"]
+    assert re.search(r"\. Rank 0 on \S+ (is|was) silent, as when a launch", account["verdict"])
+
+
+def test_neither_our_marks_nor_the_flight_recorder_silence_a_rank_with_a_full_queue(seen):
+    stalls = [row["evidence"] for row in seen.rows["queue", 2] if row.get("kind") == "stall"]
+    assert stalls
+    assert all("silent" not in stall and stall["device_is_silent"] for stall in stalls)
 
 
 @pytest.mark.parametrize("source", ["live", "logged"])

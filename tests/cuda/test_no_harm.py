@@ -162,7 +162,6 @@ def test_reading_a_stalled_ranks_collectives_leaves_the_first_device_alone(scrip
     source = """
         from otel_train.core import incidents
         from tests.support.processes import eventually
-        incidents.STALL_SECONDS, incidents.PATIENCE = 3.0, 1
         torch.cuda.set_device(1)
         model = Net()
         with one_rank_group():
@@ -172,6 +171,8 @@ def test_reading_a_stalled_ranks_collectives_leaves_the_first_device_alone(scrip
                 train(model.cuda(), 3)
             with device_held():
                 dist.all_reduce(tensor)
+                # Only now, or a slow start on a busy machine would be the stall.
+                incidents.STALL_SECONDS, incidents.PATIENCE = 3.0, 1
                 eventually(lambda: run.snapshot().incidents["stall"])
         [stall] = run._monitor._incidents.watch.book.incidents.values()
         print(stall.evidence["collectives"][0]["operation"], standin().standin_has_context(0))

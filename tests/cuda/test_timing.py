@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import otel_train
-from otel_train.probe.device import backend, clock
+from otel_train.probe.device import clock
 from tests.support.cuda import TOKENS, Net, device_held, gpu_work, ids, settled, train
 from tests.support.models import clean, sgd
 from tests.support.processes import eventually
@@ -33,7 +33,8 @@ def test_phases_follow_the_device_however_far_the_host_runs_ahead():
 @pytest.mark.parametrize("asks_runtime", [True, False], ids=["runtime", "torch alone, as on ROCm"])
 def test_each_phase_and_wait_gets_the_devices_time(group, monkeypatch, asks_runtime):
     if not asks_runtime:
-        monkeypatch.setattr(clock, "RuntimeReader", lambda **_: object().cudaEventQuery)
+        monkeypatch.setattr(clock, "RuntimeEvents", lambda _: object().cudaEventQuery)
+        monkeypatch.setattr(clock, "_pools", clock.defaultdict(list))
     model, side = Net(layers=1, after_layer=lambda: gpu_work(0.05)).cuda(), torch.cuda.Stream()
     optimizer, batch, value = sgd(model), ids(), torch.zeros(1, device="cuda")
     model.head.weight.register_hook(lambda _: gpu_work(0.1))
@@ -104,8 +105,8 @@ def test_the_phase_and_the_steps_are_published_while_the_host_is_blocked():
 
 
 def test_events_are_pooled(monkeypatch):
-    made, new_event = [], backend.Device.new_event
-    monkeypatch.setattr(backend.Device, "new_event", lambda own: made.append(1) or new_event(own))
+    made, create = [], clock.RuntimeEvents.create
+    monkeypatch.setattr(clock.RuntimeEvents, "create", lambda own: made.append(1) or create(own))
     monkeypatch.setattr(clock, "_pools", clock.defaultdict(list))
     run = otel_train.instrument(model := Net(layers=1).cuda())
     for _ in range(200):

@@ -129,6 +129,66 @@ def test_the_verdict(tmp_path, ranks, blamed, verdict):
     assert (account["verdict"], account["ranks"], account["healthy"]) == (verdict, blamed, False)
 
 
+def on_device(*endings, device="NVIDIA H100 80GB HBM3"):
+    ranks = job(*endings)
+    for rows in ranks:
+        rows[0]["info"]["device"] = device
+    return ranks
+
+
+def holding_gil(*stack):
+    place = stack[-1] if stack else None
+    return [incident("stall", 29, place=place, silent="gil", stack=stack), sample()]
+
+
+FORWARD = {"file": "model.py", "line": 7, "function": "forward"}
+MODULE_CALL = {"file": "torch/nn/modules/module.py", "line": 1, "function": "_call_impl"}
+IN_LAUNCH = holding_gil(LOOP, MODULE_CALL, FORWARD)
+ON_GPU = [stall(behind="device", phase="forward"), sample()]
+UNANSWERED = [stall(behind="device", phase="forward", device_is_silent=True), sample()]
+WAITING, READING = [WAITS, sample()], [stall(PLACE), sample()]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "blamed", "words"),
+    [
+        (
+            on_device(IN_LAUNCH, READING, WAITING),
+            [1],
+            "Rank 0 on h was silent, as when a launch waits for room in the GPU's queue.",
+        ),
+        (on_device(holding_gil(), READING, READING), [1, 2], "were in `read_shard`"),
+        (on_device(IN_LAUNCH, ON_GPU, WAITING), [1], "stuck on the GPU"),
+        (on_device(IN_LAUNCH, [end("finished")], WAITING), [1], "finished early"),
+        (on_device(IN_LAUNCH, holding_gil(LOOP, PLACE), WAITING), [1], "with the GIL held"),
+        (
+            on_device(IN_LAUNCH, [stall(PLACE, "broadcast"), sample()], WAITING, WAITING),
+            [1],
+            "called broadcast",
+        ),
+        # With no other suspect, or only a majority that no hook sees waiting, it is the cause.
+        (on_device(IN_LAUNCH, WAITING, WAITING), [0], "with the GIL held"),
+        (on_device(IN_LAUNCH, ON_GPU, ON_GPU), [0], "with the GIL held"),
+        (on_device(IN_LAUNCH, READING, device="cpu"), [0], "with the GIL held"),
+        (on_device(UNANSWERED, [end("finished")]), [1], "finished early"),
+        (on_device(UNANSWERED, ON_GPU, WAITING), [1], "stuck on the GPU"),
+        (on_device(UNANSWERED, WAITING), [], "Rank 0 on h got no answer from its GPU for 4 min"),
+    ],
+)
+def test_a_rank_whose_launch_queue_may_be_full_is_the_last_suspect(tmp_path, ranks, blamed, words):
+    account = why(write(tmp_path, *ranks))["toy"]
+    assert (account["ranks"], account["healthy"]) == (blamed, False)
+    assert words in account["verdict"]
+
+
+def test_with_no_flight_recorder_it_is_not_said_that_no_rank_is_behind(tmp_path):
+    waits = incident("stall", 29, place=LOOP, waits_for_ranks=True, collectives=[])
+    assert why(write(tmp_path, *job(*[[waits, sample()]] * 2)))["toy"]["verdict"] == (
+        "Both ranks waited for 4 min in `main` (train.py:40). "
+        "The flight recorder does not show whether they are in the same collective."
+    )
+
+
 def test_waiting_for_a_rank_that_saves_is_only_a_note(tmp_path):
     ranks = job([end("finished", 99)], [stall(operation="barrier", ended=70), end("finished", 99)])
     for rows in ranks:

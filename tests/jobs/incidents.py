@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import otel_train
-from tests.support.cuda import own_device
+from tests.support.cuda import LAUNCH_QUEUE, launch_with_gil, own_device
 
 FOLDER, RANK = Path(sys.argv[1]), int(os.environ["RANK"])
 ON_GPU = "CUDA_STANDIN" in os.environ
@@ -63,6 +63,17 @@ def average_metrics(tensor, group=None):
     tensor.sum().item()
 
 
+def run_ahead(run, tensor):
+    """Fill the queue behind a collective: rank 0 with the GIL held, and rank 2 with our marks."""
+    dist.all_reduce(tensor)
+    for _ in range(LAUNCH_QUEUE):
+        if RANK == 0:
+            launch_with_gil()
+        else:
+            with run.phase("data"):
+                pass
+
+
 def log_loss(loss):
     loss.item()
 
@@ -96,15 +107,18 @@ def train(case):
     layers = torch.nn.Sequential(torch.nn.Embedding(16, 8), torch.nn.Linear(8, 16))
     model = DistributedDataParallel(layers.to(DEVICE))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    otel_train.instrument(model, run_id=case, log_dir=FOLDER / "logs")
+    run = otel_train.instrument(model, run_id=case, log_dir=FOLDER / "logs")
     rows, metric = Rows(case), torch.zeros(4, device=DEVICE)
     workers = int(case in ("worker", "collate") and RANK == 1)
     for step, batch in enumerate(
         DataLoader(rows, collate_fn=rows.pad_batch, num_workers=workers), 1
     ):
         fault = case if RANK == 1 and step == (BAD_STEP if case in FINITE else 6) else None
-        if fault == "sleep":
+        if fault in ("sleep", "queue"):
             read_shard()
+        elif (case, step) == ("queue", 6):
+            time.sleep(3)  # so that the endpoint has heard of the last step
+            layers.register_forward_pre_hook(lambda *_: run_ahead(run, metric))
         elif fault == "gil":
             time.sleep(3)
             tokenize()

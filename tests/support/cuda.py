@@ -13,6 +13,7 @@ from torch import nn
 from tests.support.models import clean, sgd
 
 ON_STANDIN = "CUDA_STANDIN" in os.environ
+LAUNCH_QUEUE = 1024  # the stand-in's
 # Of the queries, those of timing events: NCCL's watchdog makes others, at its own pace.
 CALLS = (
     "kernel",
@@ -74,6 +75,11 @@ def gpu_work(seconds):
 def hold_device():
     """Queue a kernel on the stand-in that runs until `release_device`."""
     standin().standin_hold(_stream())
+
+
+def launch_with_gil():
+    """Launch a kernel on the stand-in as most extensions do, without letting go of the GIL."""
+    ctypes.PyDLL("libcuda.so.1").standin_run_for(_stream(), ctypes.c_double(0))
 
 
 def release_device():

@@ -113,6 +113,7 @@ class Stalls(Detector):
             or (bool(collectives) if "busy" in facts.withheld else False)
             or (not progress.device_is_behind and _is_in_c10d(stack)),
             "behind": None if progress.device_is_behind is None else behind,
+            "device_is_silent": progress.device_is_silent,
             "is_compiling": any(f.file == "torch/_dynamo/convert_frame.py" for f in stack),
             "seconds_before_place": round(idle - stayed, 1),
             "stack": stacks.to_json(stack),
@@ -131,10 +132,13 @@ def _is_in_c10d(stack: list[Frame]) -> bool:
 
 def _summary(idle: float, place: Frame | None, evidence: dict[str, Any]) -> str:
     where = f" in {place}" if place else ""
+    ahead = where or " ahead of it"
     if evidence["waits_for_ranks"]:
         cause = f"the rank waits for other ranks{where}"
+    elif evidence["device_is_silent"]:
+        cause = f"the GPU does not answer, as when its queue is full, and the host is{ahead}"
     elif evidence["behind"] == "device":
-        cause = f"the GPU has not finished its work, and the host is{where or ' ahead of it'}"
+        cause = f"the GPU has not finished its work, and the host is{ahead}"
     elif evidence["workers"]:
         cause = f"the rank waits for a DataLoader worker, which is{where}"
     else:

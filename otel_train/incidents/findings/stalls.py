@@ -19,11 +19,13 @@ from otel_train.incidents.finding import (
     subject,
     verb,
 )
-from otel_train.incidents.hangs import Stalled, grouped, hangs_of, mismatch
+from otel_train.incidents.hangs import Stalled, grouped, hangs_of, mismatch, suspects_in
 from otel_train.incidents.status import SILENT_SECONDS
 
 _STACK_GROUPS = 4
 _SAME_ORDER = "Make every rank call the same collectives in the same order, on every branch."
+_WHICH_COLLECTIVE = "NCCL_DEBUG=INFO with NCCL_DEBUG_SUBSYS=COLL logs each rank's collectives."
+_FULL_QUEUE = "a launch waits for room in the GPU's queue"
 
 
 class Cause(NamedTuple):
@@ -49,20 +51,25 @@ class Hang:
         self._length = formats.duration(self._seconds)
 
     def cause(self) -> Cause:
-        most = max(one.suspicion for one in self.stalled)
-        if most:
-            suspects = [one for one in self.stalled if one.suspicion == most]
-            return self._stuck(
-                grouped(suspects, lambda one: one.stall.place and one.stall.place.place)
-            )
+        if suspects := suspects_in(self.stalled):
+            return self._stuck(suspects)
         if groups := mismatch(self.stalled):
             return self._disagreement(groups, "called")
-        return self._absent() or self._deadlock()
+        stalled = set(_ranks(self.stalled))
+        absent = [rank for rank in self._run.ranks if rank not in stalled]
+        if cause := self._away(absent):
+            return cause
+        unheard = self._unheard(absent)
+        silent = [one for one in self.stalled if one.may_be_launching]
+        if silent and not (unheard and unheard.is_harmless):
+            return self._stuck(silent)
+        return unheard or self._deadlock()
 
     def _tense(self, ranks: Sequence[object], singular: str, plural: str, past: str) -> str:
         return verb(ranks, singular, plural) if self._is_going else past
 
-    def _stuck(self, groups: list[list[Stalled]]) -> Cause:
+    def _stuck(self, stuck: list[Stalled]) -> Cause:
+        groups = grouped(stuck, lambda one: one.stall.place and one.stall.place.place)
         first = groups[0][0]
         ranks, stall = _ranks(groups[0]), first.stall
         evidence, who = stall.evidence, subject(ranks, self._run)
@@ -98,6 +105,9 @@ class Hang:
             sentence = f"{who} {been} {where}, where torch {it_is} compiling."
         else:
             sentence = f"{who} {been} {where}."
+        if first.may_be_launching:
+            doubt = f"The GIL can also be held while {_FULL_QUEUE}. Then the rank only waits."
+            advice = f"{advice} {doubt}" if advice else doubt
         if elsewhere := _ranks([one for group in groups[1:] for one in group]):
             be = self._tense(elsewhere, "is", "are", verb(elsewhere, "was", "were"))
             sentence += f" {subject(elsewhere, self._run)} {be} stuck too, in other code."
@@ -110,11 +120,15 @@ class Hang:
     def _waiting(self, waiting: list[Stalled], awaited: Sequence[Rank]) -> str:
         who = words.capitalised(others(_ranks(waiting), len(awaited), self._run))
         wait = self._tense(waiting, "waits", "wait", "waited")
-        *rarer, commonest = grouped(waiting, lambda one: one.collective_name or one.stall.place)
-        where = commonest[0].collective_name or commonest[0].stall.place
+        *rarer, commonest = grouped(waiting, lambda one: one.awaited_name or one.stall.place)
+        where = commonest[0].awaited_name or commonest[0].stall.place
         some = f", {len(commonest):,} of them" if rarer else ""
         there = f"{some} in {where}" if where else ""
-        return f"{who} {wait} for {verb(awaited, 'it', 'them')}{there}."
+        sentence = f"{who} {wait} for {verb(awaited, 'it', 'them')}{there}."
+        if silent := _ranks([one for one in waiting if one.may_be_launching]):
+            be = self._tense(silent, "is", "are", verb(silent, "was", "were"))
+            sentence += f" {subject(silent, self._run)} {be} silent, as when {_FULL_QUEUE}."
+        return sentence
 
     def _disagreement(self, groups: list[list[Stalled]], did: str) -> Cause:
         odd, usual = groups[0], groups[-1]
@@ -132,13 +146,11 @@ class Hang:
         blamed = odd if len(odd) < len(usual) else [*odd, *usual]
         return Cause(sentence, _ranks(blamed), _SAME_ORDER)
 
-    def _absent(self) -> Cause | None:
-        """All that are stalled wait, so the cause lies with a rank that recorded no stall."""
-        run, stalled = self._run, set(_ranks(self.stalled))
-        absent = [rank for rank in run.ranks if rank not in stalled]
+    def _away(self, absent: list[Rank]) -> Cause | None:
+        """Looks among the ranks that recorded no stall for one that is known not to be training."""
 
         def awaited(ranks: list[Rank], predicate: str) -> str:
-            return f"{subject(ranks, run)} {predicate}. {self._waiting(self.stalled, ranks)}"
+            return f"{subject(ranks, self._run)} {predicate}. {self._waiting(self.stalled, ranks)}"
 
         if self.is_open:
             if dead := [rank for rank in absent if rank.state in ("failed", "lost")]:
@@ -155,7 +167,11 @@ class Hang:
                 be = self._tense(paused, "is", "are", verb(paused, "was", "were"))
                 phase = words.PHASES[paused[0].snapshot.phase or ""]
                 return Cause(awaited(paused, f"{be} in {phase}"), paused, is_harmless=True)
-        wait = self._all_wait()
+        return None
+
+    def _unheard(self, absent: list[Rank]) -> Cause | None:
+        """Points to the ranks of which nothing is known, or that recorded no stall."""
+        run, wait = self._run, self._all_wait()
         if run.missing:
             return Cause(f"{wait} Nothing is known of {words.ranks(run.missing)}, so look there.")
         if absent:
@@ -173,19 +189,35 @@ class Hang:
     def _all_wait(self) -> str:
         ranks, commonest = _ranks(self.stalled), grouped(self.stalled, _wait_of)[-1]
         waited = self._tense(ranks, "has waited", "have waited", "waited")
-        where = commonest[0].collective_name or commonest[0].place
+        where = commonest[0].awaited_name or commonest[0].place
         some = f", {len(commonest):,} of them" if len(commonest) < len(ranks) else ""
         return f"{subject(ranks, self._run)} {waited} for {self._length}{some} in {where}."
 
     def _deadlock(self) -> Cause:
+        if hidden := _ranks([one for one in self.stalled if one.device_is_silent]):
+            return self._hidden(hidden)
         groups = grouped(self.stalled, _wait_of)
         collectives = [one.collective for one in self.stalled]
         if len(groups) == 2 and all(own and not own["is_p2p"] for own in collectives):
             return self._disagreement(groups, "went into")
         if len(groups) > 1:
             return Cause(f"{self._all_wait()} They wait in different places.", (), _SAME_ORDER)
+        if not all(collectives):
+            unknown = "The flight recorder does not show whether they are in the same collective."
+            advice = f"{_WHICH_COLLECTIVE} If those agree, look at the network."
+            return Cause(f"{self._all_wait()} {unknown}", (), advice)
         advice = "Look at the network, and run with NCCL_DEBUG=INFO."
         return Cause(f"{self._all_wait()} No rank is behind the others.", (), advice)
+
+    def _hidden(self, ranks: list[Rank]) -> Cause:
+        """Any of these may wait or be stuck on its GPU, so none is blamed."""
+        gpus = verb(ranks, "its GPU", "their GPUs")
+        sentence = (
+            f"{subject(ranks, self._run)} got no answer from {gpus} for {self._length}, as when "
+            f"{_FULL_QUEUE}. So it is not known which rank holds the others up."
+        )
+        advice = f"Look there for an XID error in `dmesg`. {_WHICH_COLLECTIVE}"
+        return Cause(sentence, (), advice)
 
     def stacks(self, suspects: set[Rank]) -> tuple[StackGroup, ...]:
         def key(one: Stalled) -> tuple[object, ...]:
@@ -206,11 +238,13 @@ def _ranks(stalled: Sequence[Stalled]) -> list[Rank]:
 
 
 def _wait_of(one: Stalled) -> object:
-    return one.collective_name, one.stall.place
+    return one.awaited_name, one.stall.place
 
 
 def _title(one: Stalled) -> str:
-    if one.waits:
+    if one.may_be_launching:
+        return "silent"
+    if one.waits and not one.device_is_silent:
         return f"waiting in {one.collective_name}" if one.collective else "waiting for other ranks"
     return "ahead of the GPU" if one.stall.evidence.get("behind") == "device" else "stuck"
 

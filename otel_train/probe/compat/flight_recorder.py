@@ -1,48 +1,75 @@
-"""The collectives that this rank has started and not finished, from torch's flight recorder."""
+"""The collectives that this rank has started and not finished, from torch's flight recorders."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 import torch
 
 from otel_train.core.threads import Errands
 
+Entry = dict[str, Any]
+
 _ANSWER_SECONDS = 1.5
 _MAX_COLLECTIVES = 8
-# NCCL's recorder can leave out what is finished. gloo's gives everything, whatever it is asked.
-_HOST_DUMP, _NCCL_DUMP = "_dump_fr_trace_json", "_dump_nccl_trace_json"
+# From torch 2.15, each of these has a recorder of its own. "nccl" stands for the first.
+_NEW_BACKENDS = ("nccl2", "nccl-lazy")
 
 
 class FlightRecorder:
-    """NCCL's dump asks the device, and may never return. So a thread that can be lost makes it."""
+    """For one thread of ours.
 
-    def __init__(self, select_device: Callable[[], bool]) -> None:
-        """`select_device` prepares the calling thread, and says whether the rank has a device."""
-        self._select_device = select_device
-        self._errands: Errands[list[dict[str, Any]]] = Errands("otel-train-collectives")
+    The older NCCL backend's dump holds the GIL while it asks the device about each collective. So
+    it is made only once the device has just answered, on a thread that can be lost.
+    """
+
+    def __init__(self, reach_device: Callable[[], bool]) -> None:
+        """`reach_device` prepares the calling thread, and waits without the GIL for an answer.
+
+        It gives False if the rank has no device.
+        """
+        self._reach_device = reach_device
+        self._errands: Errands[list[Entry]] = Errands("otel-train-collectives")
 
     def unfinished(self) -> list[dict[str, Any]] | None:
-        """Oldest first. None if the recorder does not answer, or this torch has none."""
+        """Oldest first. None if there may be some that no recorder could tell of."""
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
             return []
-        return self._errands.run(self._ask, _ANSWER_SECONDS)
-
-    def _ask(self) -> list[dict[str, Any]] | None:
-        with contextlib.suppress(KeyError, RuntimeError, TypeError, ValueError):
-            return _read((_HOST_DUMP, _NCCL_DUMP) if self._select_device() else (_HOST_DUMP,))
+        dumps = [_dump("_dump_fr_trace_json", backend=name) for name in _NEW_BACKENDS]
+        dumps.append(_dump("_dump_fr_trace_json"))  # gloo's
+        dumps.append(older := self._errands.run(self._dump_older_nccl, _ANSWER_SECONDS))
+        entries = [entry for dump in dumps for entry in dump or ()]
+        with contextlib.suppress(KeyError, TypeError):
+            if (found := _unfinished(entries)) or older is not None:
+                return found
         return None
 
+    def _dump_older_nccl(self) -> list[Entry] | None:
+        asked_at = perf_counter()
+        try:
+            if not self._reach_device():
+                return []
+        except RuntimeError:
+            return None
+        # After a long wait nobody needs the dump, and the next launch may block as well.
+        is_prompt = perf_counter() - asked_at < _ANSWER_SECONDS
+        return _dump("_dump_nccl_trace_json") if is_prompt else None
 
-def _read(names: tuple[str, ...]) -> list[dict[str, Any]]:
-    bindings = vars(torch._C._distributed_c10d)
-    dumps = [json.loads(bindings[name](True, True)) for name in names if name in bindings]
-    if not dumps:
-        raise KeyError(names)
-    entries = [entry for dump in dumps for entry in dump.get("entries", ())]
+
+def _dump(function: str, **options: str) -> list[Entry] | None:
+    """None if this torch has no such recorder."""
+    with contextlib.suppress(KeyError, RuntimeError, TypeError, ValueError):
+        dump = vars(torch._C._distributed_c10d)[function]
+        return list(json.loads(dump(True, True, **options)).get("entries", ()))
+    return None
+
+
+def _unfinished(entries: list[Entry]) -> list[dict[str, Any]]:
+    """Some recorders give every entry, although they were asked only for the active ones."""
     entries = [e for e in entries if not e["retired"] and e["state"] != "completed"]
     entries.sort(key=lambda entry: entry["time_created_ns"])
     return [

@@ -90,6 +90,11 @@ def stream_id_reader(device: torch.device) -> Callable[[], int]:
     return lambda: read(device.index)[0]
 
 
+def cuda_device_reader() -> Callable[[], int]:
+    """Gives the index of the calling thread's current device, faster than the public way."""
+    return getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+
+
 def cuda_devices_in_use() -> list[int]:
     """Those on which the process has a context. Asking makes none."""
     has_context = getattr(torch._C, "_cuda_hasPrimaryContext", None)

@@ -30,14 +30,6 @@ class Device:
         self.capturing = functools.partial(is_capturing, device.type)
         self.stream_id: Callable[[], int] = private.stream_id_reader(device)
 
-    def stream(self) -> Any:
-        """The calling thread's current stream."""
-        return self._module.current_stream(self.place)
-
-    def new_event(self) -> Any:
-        """Unlike torch.cuda.Event, this kind is recorded with no other call to the device."""
-        return keep_for_good(torch.Event(self.place, enable_timing=True))
-
     def selected(self) -> Any:
         """A context manager that makes it the calling thread's current device."""
         return self._module.device(self.place)

@@ -16,7 +16,7 @@ from otel_train.core.events import Mark, Time
 from otel_train.core.interruptions import pass_on_interruption, tolerating
 from otel_train.core.threads import Doorbell, start_thread
 from otel_train.probe.device.backend import Device
-from otel_train.probe.device.event_readers import EventReader, RuntimeReader, TorchReader
+from otel_train.probe.device.timing_events import RuntimeEvents, TimingEvents, TorchEvents
 
 # Between two updates, the training thread asks the device only once this many marks are due.
 _MANY_MARKS = 2048
@@ -39,7 +39,6 @@ class DeviceClock:
         # When the device was last asked, or None if only the training thread can ask it.
         self.asked_at: float | None = None
         self.cpu_seconds = 0.0
-        self._stream = device.stream()
         self._free = _pools[device.place]
         self._due: deque[Mark] = deque()
         self._anchor: Mark | None = None  # the last mark that was timed from the one before it
@@ -48,17 +47,18 @@ class DeviceClock:
         self._is_capturing = self._has_stopped = False
         self._lock = threading.RLock()
         self._asked, self._answered = Doorbell(), Doorbell()
-        self._reader: EventReader = TorchReader()
+        self._events: TimingEvents = TorchEvents(device.place)
         if device.is_nvidia:
             with tolerating(AttributeError, RuntimeError):
-                self._reader = RuntimeReader(holds_gil=True)
-                start_thread("otel-train-device", self._watch)
+                self._events = events = RuntimeEvents(device.place.index)
+                start_thread("otel-train-device", lambda: self._watch(events))
                 self.asked_at = perf_counter()
+        self._stream = self._events.current_stream()
 
     def follow_stream(self) -> None:
         """Put later marks on the calling thread's current stream."""
         if (stream_id := self.device.stream_id()) != self.stream_id:
-            self.stream_id, self._stream = stream_id, self.device.stream()
+            self.stream_id, self._stream = stream_id, self._events.current_stream()
 
     def mark(self) -> Time:
         """The host's time if the device cannot be marked."""
@@ -81,8 +81,8 @@ class DeviceClock:
                 return perf_counter()
             if len(self._due) > _MANY_MARKS:
                 self.poll()
-            mark = Mark(perf_counter(), self._free.pop() if self._free else self.device.new_event())
-            mark.device_event.record(self._stream)
+            mark = Mark(perf_counter(), self._free.pop() if self._free else self._events.create())
+            self._events.record(mark.device_event, self._stream)
         except RuntimeError:
             pass_on_interruption()
             self.stop()
@@ -97,7 +97,7 @@ class DeviceClock:
             try:
                 # The runtime would make a context on whichever device is the thread's own.
                 with self.device.selected():
-                    self._read(self._reader)
+                    self._read()
             except RuntimeError:
                 pass_on_interruption()
                 self.stop()
@@ -121,33 +121,32 @@ class DeviceClock:
             while True:
                 _unanswered(self._due.popleft())
 
-    def _watch(self) -> None:
+    def _watch(self, events: RuntimeEvents) -> None:
         try:
-            reader = RuntimeReader(holds_gil=False)
-            reader.enter(self.device.place.index)
+            events.prepare_thread()
             while True:
                 self._asked.wait()
                 if self._has_stopped:
                     return
                 with self._lock:
-                    self._read(reader)
+                    self._read()
                 self._answered.ring()
                 self.cpu_seconds = time.thread_time()
         except (RuntimeError, AttributeError):
             self.asked_at = None
             self._answered.ring()
 
-    def _read(self, reader: EventReader) -> None:
-        asked_at, marks = perf_counter(), list(self._due)
-        if marks and not reader.has_passed(marks[-1].device_event):
-            due = bisect_left(marks[:-1], True, key=lambda m: not reader.has_passed(m.device_event))
+    def _read(self) -> None:
+        asked_at, marks, has_passed = perf_counter(), list(self._due), self._events.has_passed
+        if marks and not has_passed(marks[-1].device_event):
+            due = bisect_left(marks[:-1], True, key=lambda m: not has_passed(m.device_event))
             marks = marks[:due]
         index = 0
         while index < len(marks) and not self._has_stopped:
             mark = marks[index]
             is_pair = self._anchor is not None and mark.wait_end in marks[index + 1 : index + 2]
             passed = marks[index : index + 1 + is_pair]
-            if not (self._time_wait(reader, *passed) if is_pair else self._time_mark(reader, mark)):
+            if not (self._time_wait(*passed) if is_pair else self._time_mark(mark)):
                 break  # it is on a stream that training has since left
             with contextlib.suppress(IndexError):  # the clock has been stopped meanwhile
                 for _ in passed:
@@ -157,15 +156,16 @@ class DeviceClock:
         if self.asked_at is not None:
             self.asked_at = asked_at
 
-    def _time_mark(self, reader: EventReader, mark: Mark) -> bool:
+    def _time_mark(self, mark: Mark) -> bool:
         anchor = self._anchor
         # The device got there after the host had asked it to, and after we saw that it had not.
         earliest = max(mark.host_time, self._behind_at)
         if anchor is None or anchor.time is None:
             at = earliest
-        elif (seconds := reader.seconds_between(anchor.device_event, mark.device_event)) is None:
-            return False
         else:
+            seconds = self._events.seconds_between(anchor.device_event, mark.device_event)
+            if seconds is None:
+                return False
             measured = anchor.time + seconds
             at = min(max(measured, earliest), perf_counter())
             mark.correction = at - measured
@@ -175,9 +175,9 @@ class DeviceClock:
             self._free.append(anchor.device_event)
         return True
 
-    def _time_wait(self, reader: EventReader, begin: Mark, end: Mark) -> bool:
+    def _time_wait(self, begin: Mark, end: Mark) -> bool:
         """Only the wait's length matters, which takes one call and not two. It is put earlier."""
-        if (seconds := reader.seconds_between(begin.device_event, end.device_event)) is None:
+        if (seconds := self._events.seconds_between(begin.device_event, end.device_event)) is None:
             return False
         begin.time = self._time
         end.time = self._time = self._time + max(seconds, 0.0)

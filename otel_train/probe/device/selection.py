@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from time import perf_counter
 
@@ -16,16 +15,16 @@ from otel_train.probe.compat import private
 from otel_train.probe.device import late
 from otel_train.probe.device.backend import DEVICE_TYPES, is_capturing, open_device
 from otel_train.probe.device.clock import DeviceClock
-from otel_train.probe.device.event_readers import RuntimeReader
 from otel_train.probe.device.memory import Memory
 from otel_train.probe.device.parts import MemoryParts
+from otel_train.probe.device.timing_events import RuntimeEvents
 from otel_train.probe.recorder import Recorder
 
 INTERVAL_SECONDS = 1.0
 
 
 class DeviceSelection:
-    """For the script's threads only, but for `select_on_own_thread`."""
+    """For the script's threads only, but for `reach_from_own_thread`."""
 
     def __init__(self, recorder: Recorder, ownership: Ownership, optimizers: Optimizers) -> None:
         self.memory = Memory()
@@ -74,19 +73,24 @@ class DeviceSelection:
         if self.memory.device is not None and not is_capturing(self.memory.device.type):
             late.pin_slots(self.memory.device)
 
-    def select_on_own_thread(self) -> bool:
-        """Prepare a thread of ours for calls to CUDA. False if the rank has no context there.
+    def reach_from_own_thread(self) -> bool:
+        """Prepare a thread of ours for calls to CUDA, and wait until the driver answers one.
 
         A new thread starts on device 0, where its first call would take a context of half a GiB.
+        This gives False if the rank has no context at all.
         """
         in_use = private.cuda_devices_in_use()
         own = self.memory.device
         index = own.index if own is not None and own.index in in_use else next(iter(in_use), None)
         if index is None:
             return False
-        torch.cuda.set_device(index)
-        with contextlib.suppress(AttributeError):  # this torch keeps its runtime to itself
-            RuntimeReader(holds_gil=False).enter(index)
+        try:
+            events = RuntimeEvents(index)
+        except AttributeError:  # this torch keeps its runtime to itself
+            torch.cuda.set_device(index)
+        else:
+            events.prepare_thread()
+            events.wait_for_driver()
         return True
 
     def look(self) -> None:

@@ -5,6 +5,7 @@ import pytest
 from otel_train import Snapshot
 from otel_train.incidents.status import diagnose
 from tests.jobs.cuda_troubles import CULPRIT, DELAY_SECONDS
+from tests.support.cases import selected_cases, slow_except
 from tests.support.processes import run_cases
 from tests.support.restaging import Staged
 
@@ -16,15 +17,16 @@ SLOW += [f"slow-{layout}-host" for layout in ("offload", "compiled_tp")]
 # Only the other ranks of its stage tell whether a stage is slow. Here each rank is a stage.
 BUSIEST = ["slow-pp-host", "slow-pp-gpu", "slow-gather-host"]
 HEALTHY = [f"slow-{layout}-nowhere" for layout in ("ddp", "fsdp2")]
+FEW = ("slow-ddp-gpu", "slow-fsdp2-host", "slow-pp_dp-gpu", "slow-fsdp2-nowhere")
 
 
 @pytest.fixture(scope="module")
-def staged():
-    cases = [*SLOW, *BUSIEST, *HEALTHY, "replay"]
+def staged(request):
+    cases = [*selected_cases(request), "replay"]
     return Staged(lambda cases: run_cases("cuda_troubles", 4, cases)[0], cases)
 
 
-@pytest.mark.parametrize("case", SLOW + BUSIEST)
+@pytest.mark.parametrize("case", slow_except(FEW, SLOW + BUSIEST))
 def test_waiting_for_the_slow_rank_is_no_busy_time(staged, case):
     def assertions(results):
         ranks = [Snapshot(**rank) for rank in results]
@@ -37,7 +39,7 @@ def test_waiting_for_the_slow_rank_is_no_busy_time(staged, case):
     staged.check(case, assertions)
 
 
-@pytest.mark.parametrize("case", HEALTHY)
+@pytest.mark.parametrize("case", slow_except(FEW, HEALTHY))
 def test_a_healthy_run_accuses_nobody(staged, case):
     def assertions(results):
         ranks = [Snapshot(**rank) for rank in results]

@@ -70,8 +70,7 @@ def test_an_integration_is_given_none_of_our_internals_and_imports_no_library():
 
 def test_the_probe_swallows_no_exception_of_the_scripts_and_runs_no_code_as_objects_die():
     broad = re.compile(r"\b(Exception|RuntimeError|OSError)\b")
-    # These run on threads of our own.
-    exempt = {"_watch", "_ask"}
+    exempt = {"_watch"}  # it runs on a thread of our own
     faults = []
     for path in (PACKAGE / "probe").rglob("*.py"):
         tree = ast.parse(text := path.read_text())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 from collections.abc import Callable
 from time import perf_counter
@@ -10,6 +9,7 @@ from typing import Any
 
 import torch
 
+from otel_train.core.interruptions import tolerating
 from otel_train.core.threads import Errands
 
 Entry = dict[str, Any]
@@ -43,26 +43,25 @@ class FlightRecorder:
         dumps.append(_dump("_dump_fr_trace_json"))  # gloo's
         dumps.append(older := self._errands.run(self._dump_older_nccl, _ANSWER_SECONDS))
         entries = [entry for dump in dumps for entry in dump or ()]
-        with contextlib.suppress(KeyError, TypeError):
+        with tolerating(KeyError, TypeError):
             if (found := _unfinished(entries)) or older is not None:
                 return found
         return None
 
     def _dump_older_nccl(self) -> list[Entry] | None:
         asked_at = perf_counter()
-        try:
+        with tolerating(RuntimeError):
             if not self._reach_device():
                 return []
-        except RuntimeError:
-            return None
-        # After a long wait nobody needs the dump, and the next launch may block as well.
-        is_prompt = perf_counter() - asked_at < _ANSWER_SECONDS
-        return _dump("_dump_nccl_trace_json") if is_prompt else None
+            # After a long wait nobody needs the dump, and the next launch may block as well.
+            if perf_counter() - asked_at < _ANSWER_SECONDS:
+                return _dump("_dump_nccl_trace_json")
+        return None
 
 
 def _dump(function: str, **options: str) -> list[Entry] | None:
     """None if this torch has no such recorder."""
-    with contextlib.suppress(KeyError, RuntimeError, TypeError, ValueError):
+    with tolerating(KeyError, RuntimeError, TypeError, ValueError):
         dump = vars(torch._C._distributed_c10d)[function]
         return list(json.loads(dump(True, True, **options)).get("entries", ()))
     return None

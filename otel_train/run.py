@@ -24,6 +24,7 @@ from otel_train.runtime import ending, handlers, ray_train
 from otel_train.runtime.identity import RunIdentity
 from otel_train.runtime.monitor import Monitor
 from otel_train.runtime.saved_state import History, SavedRun, saved_run, state_problem
+from otel_train.runtime.sigabrt import sigabrt_marker
 from otel_train.runtime.sigterm import sigterm_marker
 from otel_train.runtime.tracking import tracked
 
@@ -161,6 +162,8 @@ class Run:
 
     def _foresee(self, state: str, failure: Failure | None) -> None:
         if self in _open_runs:
+            if failure is not None:
+                self._monitor.leave_word(failure)
             self._catch_up()
             self._monitor.foresee(state, failure)
 
@@ -179,6 +182,8 @@ class Run:
         if self not in _open_runs:
             return
         _open_runs.remove(self)
+        if failure is not None:
+            self._monitor.leave_word(failure)
         self._catch_up(True)
         self._session.close()
         self._exit_watch.remove()
@@ -398,6 +403,7 @@ def _leave_runs_to_parent() -> None:
     _open_runs.clear()
     _closed_in_handler.clear()
     sigterm_marker.forget()
+    sigabrt_marker.forget()
 
 
 os.register_at_fork(after_in_child=_leave_runs_to_parent)

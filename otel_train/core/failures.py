@@ -15,11 +15,15 @@ from otel_train.core.stacks import Frame
 
 _MAX_MESSAGE = 4000
 _MAX_TRACEBACK = 65536
-# What gloo and NCCL say on a healthy rank, when another has gone or never came.
+# What gloo, NCCL and torch's store say on a healthy rank, when another has gone or never came.
 _PEER_MESSAGE = re.compile(
     r"gloo.*(by peer|Broken pipe|Timed out waiting|closure|Socket (unexpectedly )?closed)"
     r"|ncclRemoteError|remote process exited|NCCL communicator was aborted"
     r"|collective operation timeout|ran for \d+ milliseconds before timing out"
+    r"|NCCL operation timed out|Connection closed by remote peer|Gloo connectFullMesh failed"
+    r"|socket[A-Z]\w+: .*(Connection (refused|reset)|connection abort)"
+    r"|retrieving ncclUniqueIds? from|(failed to pass|timed out in) monitoredBarrier"
+    r"|Connection was likely closed|wait timeout after \d+ ?ms, keys|waiting for clients\. \d+/\d+"
 )
 # A DataLoader raises its worker's exception anew, with the worker's traceback as its message.
 _FROM_WORKER = re.compile(r"Caught \w+ in DataLoader worker process")

@@ -14,9 +14,11 @@ PARTS = ("parameters", "gradients", "optimizer", "activations", "other", "cache"
 
 _SIZE = r"([\d.]+) (bytes|KiB|MiB|GiB)"
 _UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
-# As torch's allocators and NumPy word them.
+# As torch's allocators, NCCL and NumPy word them.
 _SIZES_IN_MESSAGE = {
-    "requested_bytes": re.compile(rf"(?:[Tt]ried|Unable) to allocate {_SIZE}"),
+    "requested_bytes": re.compile(
+        rf"(?:(?:[Tt]ried|Unable) to allocate|Failed to [\w ]*alloc(?: async)?) {_SIZE}"
+    ),
     "free_bytes": re.compile(rf"of which {_SIZE} is free"),
     "allowed_bytes": re.compile(rf"{_SIZE} allowed"),
 }

@@ -7,13 +7,29 @@ import signal
 from collections.abc import Iterator
 
 _STOP_CODES = (128 + signal.SIGINT, 128 + signal.SIGTERM)
-# Outside torch's allocator, as for a context, a cuBLAS handle or NCCL's buffers.
+# Outside torch's allocator, as for a context, a library's handle or a kernel that is being loaded.
 _OOM_MESSAGE = re.compile(
-    r"(CUDA|HIP)( driver)? error: out of memory|(CUBLAS|CUDNN)_STATUS_\w*ALLOC\w*_FAILED"
-    r"|Cuda failure (\d+ )?'out of memory'"
+    # The runtime's and the driver's own words, behind the prefix of whoever passes them on.
+    r"(?i:\b(CUDA|HIP)\b([^\n]{0,160}?[:'\"])? ?out of memory)"
+    r"|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|hipErrorOutOfMemory"
+    r"|miopenStatusAllocFailed|_ERROR_OUT_OF_DEVICE_MEMORY"
+    r"|(CU|HIP)[A-Z]+_STATUS_(?!\w*HOST)\w*ALLOC\w*_FAILED|(CU|HIP)FFT_ALLOC_FAILED"
+    # NCCL keeps only its last warning, which follows the one that names CUDA's error.
+    r"|Failed to CUDA [cm]alloc"
 )
-
-_HOST_OOM_MESSAGE = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory")
+_HOST_OOM_MESSAGE = re.compile(
+    r"DefaultCPUAllocator: (can't allocate|not enough) memory"
+    r"|Failed to (CUDA host alloc|malloc) \d+ bytes|CUDNN_STATUS_\w*HOST_ALLOCATION_FAILED"
+)
+# The errors after which, as CUDA's driver_types.h says, the process must be started again.
+_BROKEN_DEVICE_MESSAGE = re.compile(
+    r"(?i:\b(CUDA|HIP)\b)[^\n]{0,160}?("
+    r"an illegal (memory access|instruction) was encountered|device-side assert triggered"
+    r"|misaligned address|unspecified launch failure|the launch timed out|invalid program counter"
+    r"|hardware stack error|operation not supported on global/shared address space"
+    r"|uncorrectable (ECC|NVLink) error|Invalid access of peer GPU memory"
+    r"|tensor memory not completely freed)"
+)
 
 
 def state_after(error: BaseException | None) -> str:
@@ -44,6 +60,11 @@ def is_host_oom(error: BaseException | None) -> bool:
 def _says(error: BaseException, pattern: re.Pattern[str]) -> bool:
     texts = (text for text in error.args[:1] if isinstance(text, str))
     return isinstance(error, RuntimeError) and any(map(pattern.search, texts))
+
+
+def has_broken_device(error: BaseException | None) -> bool:
+    """Whether every later call to the device will fail too."""
+    return any(_says(cause, _BROKEN_DEVICE_MESSAGE) for cause in causes(error))
 
 
 def is_oom(error: BaseException | None) -> bool:

@@ -18,7 +18,11 @@ INCIDENTS = ".incidents"
 OBSERVED = ".observed"
 # The rank touches this while its threads can run. A sidecar of any release knows it by this name.
 HEARTBEAT = ".stacks"
-SUFFIXES = (INCIDENTS, OBSERVED, HEARTBEAT)
+# The error that the rank is about to end on, in case it is ended before it has published that.
+LAST_ERROR = ".error"
+# A link that SIGABRT's handler makes. Its target is the name of the thread that aborted.
+ABORT = ".abort"
+SUFFIXES = (INCIDENTS, OBSERVED, HEARTBEAT, LAST_ERROR, ABORT)
 
 
 class Contact(NamedTuple):
@@ -68,3 +72,19 @@ def write_observed(path: Path, incidents: Sequence[Incident]) -> None:
 def read_observed(path: Path) -> list[Incident]:
     document = read_json(path.with_suffix(OBSERVED))
     return latest_versions(document) if isinstance(document, list) else []
+
+
+def write_last_error(path: Path, incident: Incident) -> None:
+    write_json(path.with_suffix(LAST_ERROR), incident.to_json())
+
+
+def read_last_error(path: Path) -> Incident | None:
+    return Incident.from_json(read_json(path.with_suffix(LAST_ERROR)))
+
+
+def read_aborting_thread(path: Path) -> str | None:
+    """The name of the thread on which the rank got SIGABRT, if it did."""
+    try:
+        return os.readlink(os.fsencode(path.with_suffix(ABORT))).decode(errors="replace")
+    except OSError:
+        return None

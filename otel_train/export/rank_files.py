@@ -190,6 +190,8 @@ class RankReader:
             snapshot = _after_exit(snapshot, status := words[0])
         elif snapshot.state == "running":
             state = "stopped" if words else "lost"
+            if incident_files.read_last_error(path) is not None:
+                state = "failed"
             snapshot = dataclasses.replace(snapshot, state=state, phase=None)
         observed = incident_files.read_observed(path)
         figures = _incident_figures(snapshot, observed)

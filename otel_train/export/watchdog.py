@@ -141,17 +141,20 @@ class Watchdog:
 
     def _crash(self, process: RankProcess, rank: _Watched, at: float) -> Incident:
         snapshot, status = process.snapshot, process.exit_status
+        path = self._directory / process.name
+        if (error := incident_files.read_last_error(path)) is not None:
+            return error
         evidence: dict[str, Any] = {"fatal": True, "from_peer": False}
         if snapshot.state == "failed":
             summary = f"The rank exited with status {status}." if status else "The rank failed."
             evidence["exit_status"] = status
         else:
-            was_killed = rank.kills is not None and rank.kills.has_just_killed()
-            summary = "The rank died without a word, as on SIGKILL or a crash in native code."
-            if was_killed:
-                summary = "The rank was killed as its cgroup ran out of memory."
+            thread = incident_files.read_aborting_thread(path)
+            was_killed = thread is None and rank.kills is not None and rank.kills.has_just_killed()
+            summary = _how_lost(thread, was_killed)
             evidence |= {
                 "lost": True,
+                "aborted": thread is not None,
                 "killed_for_memory": was_killed,
                 "phase": process.last_phase,
                 "resident_bytes": snapshot.resident_bytes,
@@ -177,6 +180,19 @@ class Watchdog:
         others = [other for other in earlier if other.id != incident.id]
         incident_files.write_observed(path, [*others[1 - MAX_INCIDENTS :], incident])
         return incident
+
+
+def _how_lost(aborting_thread: str | None, was_killed_for_memory: bool) -> str:
+    if was_killed_for_memory:
+        return "The rank was killed as its cgroup ran out of memory."
+    if aborting_thread is None:
+        return "The rank died without a word, as on SIGKILL or a crash in native code."
+    # torch's older NCCL backend names its threads, and nccl2 does not.
+    if aborting_thread.startswith("pt_nccl_"):
+        return (
+            "The rank was aborted by NCCL's watchdog, as on a timeout, a lost peer or a CUDA error."
+        )
+    return "The rank was aborted with SIGABRT, as on an NCCL timeout or an error in native code."
 
 
 def _end_row(snapshot: Snapshot, at: float) -> dict[str, Any]:

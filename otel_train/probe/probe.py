@@ -23,6 +23,7 @@ from otel_train.probe.analysis.optimizers import Optimizers
 from otel_train.probe.analysis.ownership import Ownership
 from otel_train.probe.compat import private
 from otel_train.probe.device.selection import DeviceSelection
+from otel_train.probe.device_errors import DeviceErrors
 from otel_train.probe.forwards.tracker import ForwardTracker
 from otel_train.probe.layers.stats import LayerStats
 from otel_train.probe.ooms import Ooms
@@ -63,7 +64,8 @@ class Probe:
         every = settings.layer_stats_every
         self.layers = None if every is None else LayerStats(self, every)
         self.ooms = Ooms(self)
-        self.forwards.on_error = patcher.guard(self.ooms.look_for_host_oom, "device")
+        self.device_errors = DeviceErrors()
+        self.forwards.on_error = patcher.guard(self._look_at_error, "device")
         self._measure_activations = patcher.guard(self.devices.before_backward, "device")
         self.takes_trainers_step = settings.start_step is None
         self._expects_trainer = self._is_first_backward = True
@@ -73,6 +75,11 @@ class Probe:
 
     def _lose(self, patch: Patch) -> None:
         self._facts.withhold(*patch.withholds)
+
+    def _look_at_error(self, phase: str) -> None:
+        """From a hook that an exception is passing through."""
+        self.device_errors.look_at(sys.exc_info()[1])
+        self.ooms.look_for_host_oom(phase)
 
     def count_parameters(self) -> None:
         layout = self._facts.current.layout

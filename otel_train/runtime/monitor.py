@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 from otel_train.aggregate.snapshots import Aggregator
 from otel_train.core.failures import Failure
 from otel_train.core.faults import Faults
-from otel_train.core.interruptions import pass_on_interruption
+from otel_train.core.interruptions import pass_on_interruption, tolerating
 from otel_train.core.plugins import declared_in
 from otel_train.core.records import Progress, Snapshot, StepRecord
 from otel_train.core.settings import Settings
 from otel_train.core.sources import Source
 from otel_train.core.threads import Doorbell, start_thread
+from otel_train.export import incident_files
 from otel_train.export.directory import fill_standard_descriptors
 from otel_train.export.node import NodeExport
 from otel_train.incidents.watch import News
@@ -26,6 +27,7 @@ from otel_train.runtime import STATUS_PAGE
 from otel_train.runtime.announcer import Announcer
 from otel_train.runtime.identity import RunIdentity
 from otel_train.runtime.incidents import IncidentReporter
+from otel_train.runtime.sigabrt import sigabrt_marker
 from otel_train.runtime.sigterm import sigterm_marker
 
 if TYPE_CHECKING:
@@ -72,6 +74,7 @@ class Monitor:
         self._journal = Journal.if_wanted(settings, faults, close_first)
         session.probe.recorder.on_long_queue = self._hurry
         session.probe.recorder.on_under_way = self._publish_soon
+        session.probe.device_errors.on_fatal = self.leave_word
         if session.probe.layers is not None:
             session.probe.layers.global_step = self._global_step
 
@@ -92,6 +95,9 @@ class Monitor:
                 node.publish(self.snapshot())
                 if node.file.lock is not None and session.allows(patches.SIGTERM):
                     self._mark_sigterm(node.file.lock)
+                if session.allows(patches.SIGABRT):
+                    with tolerating(OSError):  # SIGTERM's mark has said why there can be none
+                        sigabrt_marker.add(node.file.path.with_suffix(incident_files.ABORT))
         with self._faults.shield("export", "starting the watch for incidents"):
             self._incidents.start(self._node)
         with self._faults.shield("export", "starting the background thread"):
@@ -158,7 +164,7 @@ class Monitor:
                     self._node.outbox.add(record)
 
     def _global_step(self) -> int | None:
-        """From the training thread, which must know whether to measure the layers in this step."""
+        """For the training thread, which cannot wait for the next snapshot."""
         interpreter = self._session.interpreter
         if not self._lock.acquire(timeout=_STEP_WAIT_SECONDS):
             return None
@@ -261,6 +267,18 @@ class Monitor:
             places.append("your meter provider")
         return " and ".join(places) or "no exporter", self._node.advice() if self._node else ""
 
+    def leave_word(self, failure: Failure) -> None:
+        """From the thread that has met the error, since NCCL's watchdog may abort at any moment."""
+        if self._node is None or not self._faults.active:
+            return
+        path = self._node.file.path
+        with self._faults.shield("export", "noting the error that ends the rank"):
+            incident_files.write_last_error(path, failure.incident(self._latest.global_step))
+            # The true step takes longer to find.
+            if (step := self._global_step()) and self._latest.global_step is not None:
+                incident_files.write_last_error(path, failure.incident(step))
+            self._publish_soon()
+
     def foresee(self, state: str, failure: Failure | None) -> None:
         """Show the end at once: other threads, or NCCL's teardown, may hold the exit up."""
         self._failure = (self._failure or failure) if state == "failed" else None
@@ -301,6 +319,7 @@ class Monitor:
             with self._faults.shield("export", "closing the export"):
                 if self._node.file.lock is not None:
                     sigterm_marker.remove(self._node.file.lock)
+                sigabrt_marker.remove(self._node.file.path.with_suffix(incident_files.ABORT))
                 if state is None:
                     self._node.file.delete()
                 self._node.file.release()

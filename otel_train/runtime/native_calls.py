@@ -61,6 +61,16 @@ def new_page(data: bytes) -> int:
     return address
 
 
+def action_of(number: int) -> ctypes.Array[ctypes.c_void_p]:
+    """A signal's `struct sigaction`. It begins with the handler's address, or None for the default.
+
+    `signal.getsignal` knows only of Python's own handlers.
+    """
+    action = (ctypes.c_void_p * 64)()  # more than the structure takes
+    libc.sigaction(number, None, action)
+    return action
+
+
 class NativeCalls:
     """A C function, at `address`, that makes the calls in order. Raises OSError if it cannot."""
 

@@ -19,6 +19,11 @@ SIGTERM = Patch(
     "way to tell SIGTERM from SIGKILL, so a stopped rank reads as lost",
     also="a native handler for SIGTERM, if nothing else handles that signal",
 )
+SIGABRT = Patch(
+    "sigabrt",
+    "way to tell an abort, as by NCCL's watchdog, from SIGKILL",
+    also="a native handler for SIGABRT, which passes the signal on to any earlier one",
+)
 STACKS = Patch(
     "stacks",
     "stack of a rank that holds the GIL",
@@ -54,4 +59,4 @@ def probe_patches() -> tuple[Patch, ...]:
 
 
 def all_patches() -> tuple[Patch, ...]:
-    return *probe_patches(), EXIT, SIGTERM, STACKS, WORKERS, RAY, WANDB
+    return *probe_patches(), EXIT, SIGTERM, SIGABRT, STACKS, WORKERS, RAY, WANDB

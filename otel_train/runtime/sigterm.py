@@ -13,18 +13,10 @@ import os
 import signal
 
 from otel_train.export.rank_files import SIGTERM_MARK
-from otel_train.runtime.native_calls import NativeCalls, libc, new_page
+from otel_train.runtime.native_calls import NativeCalls, action_of, libc, new_page
 
 _NO_FILE = -1
 _DEFAULT_ACTION = 0
-
-
-def _current_handler() -> int | None:
-    """Its address, or None for the default. `signal.getsignal` knows only of Python's own."""
-    action = (ctypes.c_void_p * 64)()  # larger than a `struct sigaction`, which begins with it
-    libc.sigaction(signal.SIGTERM, None, action)
-    address: int | None = action[0]
-    return address
 
 
 def _new_handler() -> NativeCalls:
@@ -71,7 +63,7 @@ class SigtermMarker:
         handler.rows[0][0] = self._descriptors[0] if self._descriptors else _NO_FILE
         # The default action does nothing to a container's first process, which so needs no mark.
         is_wanted = bool(self._descriptors) and os.getpid() != 1
-        if _current_handler() in (None, handler.address):
+        if action_of(signal.SIGTERM)[0] in (None, handler.address):
             address = handler.address if is_wanted else _DEFAULT_ACTION
             libc.signal(signal.SIGTERM, ctypes.c_void_p(address))
 

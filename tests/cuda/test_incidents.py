@@ -73,3 +73,25 @@ def test_a_card_that_has_gone_is_an_incident(tmp_path, monkeypatch):
         train(model, 3)
         eventually(lambda: run.snapshot().incidents["gpu_error"])
     assert "the card is gone" in why(tmp_path)["x"]["verdict"]
+
+
+def test_nccls_watchdog_is_named_if_it_meets_a_cuda_error_before_python_does(script, node):
+    source = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with one_rank_group():
+            otel_train.instrument(model := Net().cuda(), run_id="x", log_dir=sys.argv[1])
+            train(model, 3)
+            while not os.path.exists(sys.argv[1] + "/go"):
+                time.sleep(0.02)
+            hold_device()
+            torch.distributed.all_reduce(model.head.weight.data)
+            standin().standin_fail(700)
+            time.sleep(60)
+    """
+    job, log = script(source, node.directory), node.directory / "x" / "rank-0.jsonl"
+    eventually(lambda: any(log.name in p.read_text() for p in node.directory.rglob("*.incidents")))
+    (node.directory / "go").touch()
+    assert "watchdog thread terminated" in job.finish(-6).err
+    eventually(lambda: '"type":"end"' in log.read_text())
+    assert "was aborted by NCCL's watchdog" in why(log.parent)["x"]["verdict"]

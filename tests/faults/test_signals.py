@@ -223,7 +223,7 @@ def test_a_signal_that_the_script_has_blocked_reaches_no_thread_of_ours(node):
 
 
 @linux
-def test_only_sigterm_gets_a_handler_and_the_script_gets_no_child(node):
+def test_only_sigterm_and_sigabrt_get_a_handler_and_the_script_gets_no_child(node):
     source = """
         import re
         def mask(name, pid="self"):
@@ -237,11 +237,11 @@ def test_only_sigterm_gets_a_handler_and_the_script_gets_no_child(node):
         if not (child := os.fork()):
             time.sleep(0.5)
             os._exit(0)
-        print(during - before, os.wait()[0] == child)
+        print(sorted(during - before), os.wait()[0] == child)
         run.close()
         assert caught() == before
     """
-    assert node.script(source).finish().out == "{15} True\n"
+    assert node.script(source).finish().out == "[6, 15] True\n"
     with open(f"/proc/{node.endpoint_pid()}/status") as status:
         assert "SigBlk:\t0000000000000000\n" in status.read()
 

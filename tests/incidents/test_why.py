@@ -33,6 +33,17 @@ WAITS = stall(operation="all_reduce")
 FROM_PEER = incident("crash", 30, "The rank failed with RuntimeError.", from_peer=True)
 
 
+def aborted(at):
+    summary = "The rank was aborted by NCCL's watchdog, as on a timeout."
+    return incident("crash", at, summary, lost=True, aborted=True, phase=None, resident_bytes=None)
+
+
+def killed(at, **evidence):
+    return incident(
+        "crash", at, "The rank died.", lost=True, phase=None, resident_bytes=None, **evidence
+    )
+
+
 def sample(phase="other"):
     return row("sample", 269, global_step=20, phase=phase)
 
@@ -187,6 +198,31 @@ def test_with_no_flight_recorder_it_is_not_said_that_no_rank_is_behind(tmp_path)
         "Both ranks waited for 4 min in `main` (train.py:40). "
         "The flight recorder does not show whether they are in the same collective."
     )
+
+
+RAISED = [incident("crash", 30, "The rank failed with KeyError."), end("failed")]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "causes", "effects"),
+    [
+        (job([WAITS, aborted(90)], RAISED, [WAITS, killed(60)]), [[1]], [0, 2]),
+        (job([aborted(30.2)], RAISED, [aborted(33)]), [[1]], [0, 2]),
+        (job([aborted(30.2)], [killed(30)]), [[1]], [0]),
+        (job([WAITS, aborted(90)], [aborted(30)]), [[1]], [0]),
+        (job([aborted(34)], [end("stopped")]), [[1]], [0]),
+        (job([aborted(45)], []), [[1]], [0]),
+        (job([aborted(30)], [end("stopped")], [end("finished", 28)]), [[0]], [1]),
+        (job([aborted(30)], [aborted(30.1)], [end("stopped")]), [[]], [0, 1, 2]),
+        (job([killed(32)], RAISED), [[1], [0]], []),
+        (job([WAITS, killed(90, killed_for_memory=True)], RAISED), [[1], [0]], []),
+    ],
+)
+def test_a_rank_that_is_ended_for_want_of_a_peer_is_an_effect(tmp_path, ranks, causes, effects):
+    account = why(write(tmp_path, *ranks))["toy"]
+    crashes = [finding for finding in account["findings"] if finding["kind"] == "crash"]
+    assert [finding["ranks"] for finding in crashes] == causes
+    assert (account["ranks"], crashes[0]["affected_ranks"]) == (causes[0], effects)
 
 
 def test_waiting_for_a_rank_that_saves_is_only_a_note(tmp_path):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -13,6 +15,9 @@ from otel_train.incidents.finding import Finding, Section, StackGroup, numbers, 
 
 Failed = tuple[Rank, Incident]
 
+# Ends that are this close together may have come in either order.
+_SAME_MOMENT_SECONDS = 1.0
+
 
 def find(run: RunEvidence) -> Iterator[Finding]:
     yield from _caught_ooms(run)
@@ -22,12 +27,11 @@ def find(run: RunEvidence) -> Iterator[Finding]:
     failed.sort(key=lambda pair: pair[1].began_at)
     stalls = [stall for _, stall in run.incidents("stall") if stall.is_open_stall]
     after_stall = bool(stalls) and stalls[0].began_at + STALL_SECONDS < failed[0][1].began_at
-    # Losing a peer is an effect. So is being ended, in a stall, by NCCL's watchdog or a launcher.
-    effects = ("from_peer", "lost") if after_stall else ("from_peer",)
+    left_at = _first_departure(run)
     alike: dict[object, list[Failed]] = defaultdict(list)
     followers = []
     for rank, incident in failed:
-        if any(incident.evidence.get(effect) for effect in effects):
+        if _is_effect((rank, incident), after_stall, next(iter(alike.values()), []), left_at):
             followers.append((rank, incident))
         else:
             alike[incident.summary].append((rank, incident))
@@ -37,6 +41,38 @@ def find(run: RunEvidence) -> Iterator[Finding]:
         yield _cause(
             group, [] if index else [rank for rank, _ in followers], run, is_first=not index
         )
+
+
+def _is_effect(failed: Failed, after_stall: bool, causes: list[Failed], left_at: float) -> bool:
+    """Whether it follows from a stall, from the earlier `causes`, or from a rank's having left.
+
+    A rank that loses a peer raises under gloo. Under NCCL it waits, until the watchdog aborts it
+    or a launcher kills it.
+    """
+    rank, incident = failed
+    evidence = incident.evidence
+    if evidence.get("from_peer") or (after_stall and evidence.get("lost")):
+        return True
+    if not evidence.get("lost") or evidence.get("killed_for_memory"):
+        return False
+    was_aborted = bool(evidence.get("aborted"))
+    if not causes:
+        return was_aborted and left_at < incident.began_at - _SAME_MOMENT_SECONDS
+    first = causes[0][1]
+    # Ranks that meet one bad kernel or one bad library all abort at once.
+    if (
+        first.summary == incident.summary
+        and incident.began_at - first.began_at < _SAME_MOMENT_SECONDS
+    ):
+        return False
+    return was_aborted or any(other.is_open_stall for other in rank.incidents)
+
+
+def _first_departure(run: RunEvidence) -> float:
+    """By when a rank that did not fail had been stopped, or had surely fallen silent."""
+    stopped = (rank.seen_at for rank in run.ranks if rank.state == "stopped")
+    silent = (rank.seen_at + STALL_SECONDS for rank in run.ranks if rank.state == "running")
+    return min([*stopped, *silent], default=math.inf)
 
 
 def _failure(rank: Rank) -> Incident | None:
@@ -51,7 +87,7 @@ def _failure(rank: Rank) -> Incident | None:
 def _predicate(incident: Incident, ranks: list[Rank]) -> str:
     what, _, guess = words.as_clause(incident.summary).removeprefix("the rank ").partition(", as ")
     if len(ranks) > 1:
-        what = what.replace("was killed as its", "were killed as their")
+        what = re.sub(r"^was ", "were ", what).replace(" as its ", " as their ")
     step = incident.global_step
     when = "" if step is None else f", after step {step:,}" if step else ", before any step"
     return f"{what}{when}." + (f" That happens {guess}." if guess else "")
@@ -69,12 +105,14 @@ def _cause(group: list[Failed], followers: list[Rank], run: RunEvidence, is_firs
     if stopped:
         details.append(f"{subject(stopped, run)} {verb(stopped, 'was', 'were')} then stopped.")
     stack = stacks.from_json(incident.evidence.get("stack"))
+    # Ranks that are aborted together may all have waited for another.
+    is_to_blame = len(ranks) == 1 or not incident.evidence.get("aborted")
     return Finding(
         incident.kind,
         Section.CURRENT,
         sentence,
-        ranks=numbers(ranks),
-        affected=numbers([*followers, *stopped]),
+        ranks=numbers(ranks) if is_to_blame else (),
+        affected=numbers([*(() if is_to_blame else ranks), *followers, *stopped]),
         details=tuple(details),
         advice=_advice(incident),
         stacks=(StackGroup(numbers(ranks), "failed here", stack),) if stack else (),
@@ -104,6 +142,11 @@ def _details(rank: Rank, incident: Incident) -> Iterator[str]:
 def _advice(incident: Incident) -> str | None:
     if incident.evidence.get("killed_for_memory"):
         return "Raise the job's memory limit, or use fewer DataLoader workers."
+    if incident.evidence.get("aborted"):
+        return (
+            "The last lines of the rank's stderr give the reason. If that is a timeout, look for "
+            "a rank that did not reach the collective."
+        )
     if incident.evidence.get("lost"):
         return "Look for the signal in the launcher's output, and for a kill in the node's `dmesg`."
     return None

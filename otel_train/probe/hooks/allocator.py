@@ -38,6 +38,7 @@ def _after_count_reset(probe: Probe, *_: Any) -> None:
 
 
 def _after_error(probe: Probe, args: Args, _: Any) -> None:
+    probe.device_errors.look_at(args[0])
     if probe.layers is not None and probe.layers.is_measuring:
         return
     in_allocator = isinstance(error := args[0], torch.OutOfMemoryError)

@@ -79,3 +79,21 @@ def test_a_listed_device_has_a_peak_for_each_dtype(device, dtype, teraflops):
 )
 def test_a_lookalike_a_slice_or_an_unlisted_dtype_has_none(device, dtype):
     assert peak_flops(device, dtype) is None
+
+
+@pytest.mark.parametrize(
+    ("device", "compute_units", "flops_per_unit"),
+    [
+        # AMD gives 1,024 FLOPs a clock at 1.7 GHz for the MI200s, and 2,048 at 2.1 for the MI300s.
+        ("AMD Instinct MI250X/MI250", 110, 1024 * 1.7e9),
+        ("AMD Instinct MI250X / MI250", 104, 1024 * 1.7e9),
+        ("AMD Instinct MI300X VF", 304, 2048 * 2.1e9),
+        ("AMD Instinct Mi325X VF", 304, 2048 * 2.1e9),
+        ("AMD Instinct MI250X/MI250", None, None),
+        ("AMD Instinct MI300X", 38, None),
+        ("AMD Instinct MI355X VF", 128, None),
+    ],
+)
+def test_an_amd_cards_peak_goes_by_its_compute_units(device, compute_units, flops_per_unit):
+    peak = flops_per_unit and pytest.approx(compute_units * flops_per_unit, rel=0.001)
+    assert peak_flops(device, "bfloat16", compute_units) == peak

@@ -109,7 +109,7 @@ def _devices() -> Iterator[Finding]:
         )
         yield Finding("note", "GPU", f"None found. {cause}. For MFU on a CPU, pass peak_flops=.")
     for index, card in enumerate(cards):
-        if (peak := peak_flops(card.name, "float16")) is None:
+        if (peak := peak_flops(card.name, "float16", card.compute_units)) is None:
             text = f"{card.name} has no known peak. For MFU, pass peak_flops=."
             yield Finding("note", f"GPU {index}", text)
         else:

@@ -11,6 +11,8 @@ from otel_train.core.stacks import Frame
 
 # In the order in which they are stacked.
 PARTS = ("parameters", "gradients", "optimizer", "activations", "other", "cache")
+# An OOM's evidence has this one too. It is free, but only the graph that owns it can use it.
+GRAPH_POOLS = "graph pools"
 
 _SIZE = r"([\d.]+) (bytes|KiB|MiB|GiB)"
 _UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
@@ -20,6 +22,7 @@ _SIZES_IN_MESSAGE = {
         rf"(?:(?:[Tt]ried|Unable) to allocate|Failed to [\w ]*alloc(?: async)?) {_SIZE}"
     ),
     "free_bytes": re.compile(rf"of which {_SIZE} is free"),
+    "graph_pool_bytes": re.compile(rf"{_SIZE} allocated in private pools"),
     "allowed_bytes": re.compile(rf"{_SIZE} allowed"),
 }
 

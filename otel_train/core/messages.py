@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import sys
 
 from otel_train.core.interruptions import tolerating
@@ -28,19 +29,35 @@ def clear_of_bars() -> contextlib.AbstractContextManager[object]:
 
 
 def announce(message: str, level: int = logging.INFO) -> None:
-    """Log a line, and see that it reaches stderr once however logging is set up."""
+    """Log a line, and see that it reaches the job's output once however logging is set up."""
     with clear_of_bars():
-        _log_to_stderr(f"otel-train: {message}", level)
+        _log_to_output(f"otel-train: {message}", level)
 
 
-def _log_to_stderr(line: str, level: int) -> None:
+def _log_to_output(line: str, level: int) -> None:
     handlers = _handlers() if _logger.isEnabledFor(level) else []
     if handlers:
         _logger.log(level, "%s", line)
-    if not any(h.level <= level and getattr(h, "stream", None) is sys.stderr for h in handlers):
+    if not any(h.level <= level and _writes_to_output(h) for h in handlers):
         with tolerating(OSError, ValueError, AttributeError):  # stderr may be closed
             sys.stderr.write(line + "\n")
             sys.stderr.flush()
+
+
+def _writes_to_output(handler: logging.Handler) -> bool:
+    """Whether it writes to stdout or stderr. A terminal and a scheduler's log show both as one."""
+    # rich's handler has a console in place of a stream.
+    holder = getattr(handler, "console", handler)
+    stream = getattr(holder, "stream", None) or getattr(holder, "file", None)
+    if stream is None:
+        return False
+    if stream is sys.stdout or stream is sys.stderr:
+        return True
+    # The script may have replaced those two since, or have opened /dev/stdout.
+    with tolerating(OSError, ValueError, AttributeError):
+        own = os.fstat(stream.fileno())
+        return any(os.path.samestat(own, os.fstat(descriptor)) for descriptor in (1, 2))
+    return False
 
 
 def _handlers() -> list[logging.Handler]:

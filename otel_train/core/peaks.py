@@ -16,12 +16,18 @@ class Peak(NamedTuple):
     fp32: float | None
     fp8: float | None
     source: str
+    # AMD's cards keep their name when they are partitioned, and two of them share one name.
+    compute_units: int | None = None
 
 
-# Only ROCM is a vendor's own specification page. Each other source is a table in a vendor's code or
-# a third party's copy of a vendor's figures. A figure that includes sparsity is halved here.
+# Only ROCM and ROCM_MI250 are a vendor's own specification pages. Each other source is a table in a
+# vendor's code or a third party's copy of a vendor's figures. A figure that includes sparsity is
+# halved here. AMD's compute units are from https://rocm.docs.amd.com/en/latest/reference/gpu-specs.html.
 ROCM = (
     "AMD's own page, https://github.com/ROCm/ROCm/blob/e396b489/docs/conceptual/gpu-arch/mi300.md"
+)
+ROCM_MI250 = (
+    "AMD's own page, https://github.com/ROCm/ROCm/blob/96e12c94/docs/conceptual/gpu-arch/mi250.md"
 )
 DYNAMO = "NVIDIA's own code, https://github.com/ai-dynamo/aiconfigurator/tree/095f58a5/aic-core/src/aiconfigurator_core/systems"
 PRIMUS = "AMD's own code, https://github.com/AMD-AGI/Primus/blob/main/primus/backends/torchtitan/patches/peak_flops_patches.py"
@@ -40,6 +46,8 @@ TOMS = "a copy, https://www.tomshardware.com/pc-components/gpus/new-nvidia-ai-gp
 VERDA = "a copy, https://verda.com/blog/gb300-nvl72-architecture"
 
 _MEMORY = r"( \d+G[B]?)?( HBM\w+)?"
+# Its form, or the virtual function through which a cloud machine has it.
+_AMD_FORM = "( OAM)?( VF)?"
 _PRO_6000 = "RTX PRO 6000 BLACKWELL"
 # The rates are for fp32 accumulation, which torch uses and which halves them on GeForce cards.
 # fmt: off
@@ -85,26 +93,30 @@ PEAKS = (
     Peak("GB[23]00", 2500, 2500, 1250, 80, 5000,
          f"{SHEETS}; the GB300 is in {VERDA}; bf16 and fp8 are also in {DYNAMO}"),
     # Per die: each of the card's two is a device of its own.
-    Peak("MI250X", 191.5, 191.5, None, None, None, BEKMAN),
-    Peak("MI3(00|25)X( OAM)?", 1307, 1307, 653.7, 163.4, 2615,
-         f"{ROCM}; the MI325X is in {BEKMAN}"),
+    Peak(f"MI250X(/MI250)?{_AMD_FORM}", 191.5, 191.5, None, None, None, BEKMAN, 110),
+    Peak(f"(MI250X/)?MI250{_AMD_FORM}", 181, 181, None, None, None, ROCM_MI250, 104),
+    Peak(f"MI3(00|25)X{_AMD_FORM}", 1307, 1307, 653.7, 163.4, 2615,
+         f"{ROCM}; the MI325X is in {BEKMAN}", 304),
     # These two emulate TF32 with bf16, so the fp32 peak is no bound on it.
-    Peak("MI350X( OAM)?", 2300, 2300, None, 144.2, 4600,
-         f"{PRIMUS}; it has only bf16, and the rest follows the MI355X's row in proportion"),
-    Peak("MI355X( OAM)?", 2500, 2500, None, 157.3, 5000, f"{BEKMAN}; bf16 is also in {PRIMUS}"),
+    Peak(f"MI350X{_AMD_FORM}", 2300, 2300, None, 144.2, 4600,
+         f"{PRIMUS}; it has only bf16, and the rest follows the MI355X's row in proportion", 256),
+    Peak(f"MI355X{_AMD_FORM}", 2500, 2500, None, 157.3, 5000,
+         f"{BEKMAN}; bf16 is also in {PRIMUS}", 256),
 )
 # fmt: on
 
 _COLUMNS = {"float16": "fp16", "bfloat16": "bf16", "tf32": "tf32", "float32": "fp32"}
 
 
-def peak_flops(device: str, dtype: str) -> float | None:
-    """The peak in FLOP/s. None for an unlisted device, such as a MIG slice, or dtype."""
-    name = re.sub(r"[-_\s]+", " ", device.upper()).strip()
+def peak_flops(device: str, dtype: str, compute_units: int | None = None) -> float | None:
+    """The peak in FLOP/s. None for an unlisted dtype or device, such as a slice of a card."""
+    name = re.sub(r"[-_\s]+", " ", device.upper()).strip().replace(" / ", "/")
     name = re.sub(r"^((NVIDIA|TESLA|GEFORCE|AMD|INSTINCT) )+", "", name)
     column = "fp8" if dtype.startswith("float8") else _COLUMNS.get(dtype)
-    for peak in PEAKS:
-        if column and re.fullmatch(peak.pattern, name):
-            teraflops = getattr(peak, column)
-            return None if teraflops is None else teraflops * 1e12
-    return None
+    rows = [peak for peak in PEAKS if re.fullmatch(peak.pattern, name)]
+    if compute_units is not None:
+        rows = [peak for peak in rows if peak.compute_units in (None, compute_units)]
+    if column is None or len(rows) != 1:
+        return None
+    teraflops: float | None = getattr(rows[0], column)
+    return None if teraflops is None else teraflops * 1e12

@@ -69,6 +69,7 @@ class Facts:
     layout_settled: bool = False
     loss_reduction: str = "mean"
     device: str | None = None
+    compute_units: int | None = None  # of an AMD card, whose name does not settle its peak
     on_accelerator: bool = False
     gpu_uuid: str | None = None
     # A model that is spread over several devices in one process has no single peak.

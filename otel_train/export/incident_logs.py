@@ -23,7 +23,8 @@ def log_record(incident: Incident, rank: Snapshot, resource: Resource, *, is_tra
     if is_traced and (step := incident.happened_in) is not None:
         span = NonRecordingSpan(context_of(rank.labels, rank.restarts, step))
         context = set_span_in_context(span)
-    severity = "ERROR" if incident.is_fatal or incident.kind == "gpu_error" else "WARN"
+    harms_card = incident.kind == "gpu_error" and incident.evidence.get("action") != "none"
+    severity = "ERROR" if incident.is_fatal or harms_card else "WARN"
     record = api.LogRecord(
         timestamp=nanoseconds(incident.began_at),
         context=context,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from otel_train.core.memory import size
+from otel_train.core.memory import GRAPH_POOLS, size
 from otel_train.incidents import words
 
 # Memory that is wasted or taken is blamed only if it is this share of the device.
@@ -33,6 +33,9 @@ _ADVICE = {
     "other": "Look for large tensors that the script keeps on the device, such as a second model.",
     "leak": LEAK_ADVICE,
     "fragmentation": "Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or fewer batch shapes.",
+    "cache": "Call torch.cuda.empty_cache() before that line, or run that line earlier.",
+    GRAPH_POOLS: "Try fewer graphs, one pool for them all, or a smaller micro-batch. Or delete the "
+    "graphs before other large work, such as an eval.",
     "another process": "Look for it with nvidia-smi, and check that each rank has a GPU to itself.",
     "limit": "Raise the share that torch.cuda.set_per_process_memory_fraction allows.",
     "one tensor": "Check the shape that is computed at that line.",
@@ -100,7 +103,10 @@ def _wasted(evidence: Mapping[str, Any]) -> tuple[str, str] | None:
     outside = (
         capacity - free - _count(evidence, "reserved_bytes") if "free_bytes" in evidence else 0
     )
-    amounts = {"another process": outside - _OWN_OVERHEAD, "fragmentation": cache, "leak": grown}
+    pools = _count(evidence["part_bytes"], GRAPH_POOLS)
+    amounts = {"another process": outside - _OWN_OVERHEAD, "leak": grown, GRAPH_POOLS: pools}
+    # torch empties its cache before it gives up. Another library's request cannot make it do so.
+    amounts["cache" if evidence.get("outside_allocator") else "fragmentation"] = cache
     cause = max(amounts, key=amounts.__getitem__)
     shortfall = _count(evidence, "requested_bytes") - free
     if amounts[cause] < max(_LARGE_SHARE * capacity, shortfall):
@@ -110,13 +116,18 @@ def _wasted(evidence: Mapping[str, Any]) -> tuple[str, str] | None:
         f"{_share(evidence, outside)}.",
         "fragmentation": f"The memory was fragmented: {_share(evidence, cache)} was free in "
         "torch's cache, but in pieces that were too small.",
+        "cache": f"torch's cache held {_share(evidence, cache)} unused, which this request, from "
+        "outside torch's allocator, could not draw on.",
+        GRAPH_POOLS: f"The private pools of CUDA graphs held {_share(evidence, pools)}, which "
+        "nothing outside those graphs can use.",
         "leak": f"Memory leaked: {_share(evidence, grown)} had piled up from step to step.",
     }[cause]
 
 
 def _in_use(evidence: Mapping[str, Any]) -> tuple[str, str]:
     parts, phase = evidence["part_bytes"], evidence.get("phase")
-    held = {name: _count(parts, name) for name in ("activations", "optimizer", "other")}
+    names = ("activations", "optimizer", "other", GRAPH_POOLS)
+    held = {name: _count(parts, name) for name in names}
     held["weights"] = _count(parts, "parameters") + _count(parts, "gradients")
     # What was asked for would have gone to the part that this phase fills.
     needs, asked = dict(held), _count(evidence, "requested_bytes")
@@ -128,6 +139,7 @@ def _in_use(evidence: Mapping[str, Any]) -> tuple[str, str]:
         "optimizer": "The optimizer's state",
         "weights": "Parameters and gradients",
         "other": "Tensors that are not the model's or the optimizer's",
+        GRAPH_POOLS: "The private pools of CUDA graphs",
     }[cause]
     beside = ""
     if cause == "optimizer":

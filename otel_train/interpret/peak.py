@@ -33,7 +33,7 @@ def find_peak(forwards: list[Forward], facts: Facts, given: float | None) -> Pea
         return Peak(dtype, given, "argument")
     if dtype is None or facts.device is None or facts.device_count > 1:
         return Peak(dtype)
-    listed = _listed_peak(facts.device, dtype)
+    listed = _listed_peak(facts.device, dtype, facts.compute_units)
     return Peak(dtype) if listed is None else Peak(dtype, listed, "table")
 
 
@@ -71,7 +71,8 @@ def why_no_peak(facts: Facts, dtype: str | None) -> str:
     elif dtype is None:
         cause = "the dtype that the matmuls run in could not be found out"
     else:
-        cause = f"the peak of {facts.device or 'an unknown device'} in {dtype} is not known"
+        units = f" with {facts.compute_units} compute units" if facts.compute_units else ""
+        cause = f"the peak of {facts.device or 'an unknown device'}{units} in {dtype} is not known"
     return f"No MFU: {cause}. Pass peak_flops=."
 
 

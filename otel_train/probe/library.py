@@ -16,6 +16,8 @@ from otel_train.core.versions import Versions
 if TYPE_CHECKING:
     from otel_train.probe.analysis.layout.evidence import Evidence
 
+UNKNOWN_DTYPE = "unknown"
+
 
 class Trainer(NamedTuple):
     """Where a trainer keeps its progress. It is read in the first forward below `method`.
@@ -65,7 +67,8 @@ class Library:
     # For a module whose weights are spread over ranks in a way of its own, as experts are: how
     # many ranks hold different parts of each, by the parameter's id.
     weight_parts: Callable[[Any], Mapping[int, int]] | None = None
-    runs_in_fp8: Callable[[nn.Module], bool] | None = None
+    # For a layer of its own that runs in FP8 or less: "float8", "float4" or UNKNOWN_DTYPE.
+    narrow_dtype: Callable[[nn.Module], str | None] | None = None
     # Adds what it knows of the ranks' roles, given the model and whatever wraps it.
     layout: Callable[[Evidence, list[nn.Module]], None] | None = None
     stage_input: Callable[[Any], StageInput | None] | None = None

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from otel_train.core import events, stacks
-from otel_train.core.memory import sizes_in
+from otel_train.core.memory import GRAPH_POOLS, sizes_in
 from otel_train.core.outcomes import is_host_oom
 from otel_train.core.records import MemoryRecord
 from otel_train.probe.compat import private, stack
+from otel_train.probe.device.backend import free_in_private_pools
 
 if TYPE_CHECKING:
     from otel_train.probe.probe import Probe
@@ -50,18 +51,27 @@ class Ooms:
     def on_device(self, error: BaseException, reading: MemoryRecord) -> None:
         evidence = {"memory": "device", **self._circumstances(error, self._phase())}
         with self._probe.recorder.faults.shield("device", "measuring the memory at an OOM"):
-            evidence |= self._memory(reading, evidence["phase"])
+            pools = evidence.pop("graph_pool_bytes", 0)
+            # Only the allocator's own message gives the pools' size.
+            if not isinstance(error, torch.OutOfMemoryError):
+                evidence["outside_allocator"] = True
+                pools = free_in_private_pools(self._probe.devices.memory.device)
+            evidence |= self._memory(reading, evidence["phase"], pools)
         self._record(evidence)
 
-    def _memory(self, reading: MemoryRecord, phase: str) -> dict[str, Any]:
+    def _memory(self, reading: MemoryRecord, phase: str, pools: int) -> dict[str, Any]:
         allocated, reserved = reading.allocated_bytes, reading.reserved_bytes
         if allocated is None or reserved is None:
             return {}
         awaits_backward = self._probe.recorder.threads.state.awaits_backward
         in_pass = phase in ("forward", "backward", "eval") or awaits_backward
         parts, grown = self._probe.devices.parts.at_oom(allocated, holds_activations=in_pass)
+        pools = min(pools, reserved - allocated)  # the message has rounded it
+        parts["cache"] = reserved - allocated - pools
+        if pools:
+            parts[GRAPH_POOLS] = pools
         return {
-            "part_bytes": {**parts, "cache": reserved - allocated},
+            "part_bytes": parts,
             "grown_bytes": grown,
             "allocated_bytes": allocated,
             "reserved_bytes": reserved,

@@ -1,4 +1,4 @@
-"""Waits for NVML to report an XID error on the rank's card, or that the card has gone."""
+"""Waits for NVML to report an XID error on the rank's card, or that the card has failed."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections import deque
 from functools import partial
 from typing import Any
 
+from otel_train.core import messages, xids
 from otel_train.core.faults import Faults
 from otel_train.core.incidents import Incident
 from otel_train.core.records import Facts
@@ -17,54 +18,34 @@ from otel_train.core.threads import start_thread
 from otel_train.sources.nvml import obstacle
 
 _WAIT_SECONDS = 2.0
-_FALLEN_OFF_BUS = 79
-# Those that a program's own kernels usually cause.
-_SOFTWARE_XIDS = {
-    13: "an exception in a kernel, such as an index out of range",
-    31: "a page fault, as from an illegal memory address",
-    43: "a fault in the program, on which the GPU stopped its work",
-    45: "a clean-up after the program was ended, or after another error",
-}
-_HARDWARE_XIDS = {
-    48: "a double-bit ECC error",
-    61: "a warning from the GPU's microcontroller",
-    62: "a halt of the GPU's microcontroller",
-    63: "a bad row of memory, which is to be remapped",
-    64: "a bad row of memory, which could not be remapped",
-    74: "an NVLink error",
-    _FALLEN_OFF_BUS: "a GPU that has fallen off the bus",
-    92: "a high rate of single-bit ECC errors",
-    94: "an ECC error that was contained to one program",
-    95: "an ECC error that could not be contained",
-    109: "a timeout in a context switch",
-    119: "a timeout in the GPU's system processor",
-    120: "an error in the GPU's system processor",
-    140: "an ECC error that could not be recovered from",
-}
+_PAUSE_SECONDS = 0.05
+# NVML gives an error now and then for a sound card. This many in a row are a fault.
+_MANY_ERRORS = 5
 
 
-def _incident(xid: int | None) -> Incident:
-    """With no code, the card has gone."""
-    meaning, summary = None, "The card is gone: NVML can no longer reach it."
-    if xid is not None:
-        meaning = _SOFTWARE_XIDS.get(xid) or _HARDWARE_XIDS.get(xid)
-        summary = f"The card reported XID {xid}" + (f", which means {meaning}." if meaning else ".")
-    is_known = xid is None or meaning is not None
-    evidence = {
-        "xid": xid,
-        "meaning": meaning,
-        "is_hardware": xid not in _SOFTWARE_XIDS if is_known else None,
-        "is_gone": xid in (None, _FALLEN_OFF_BUS),
-    }
-    return Incident("gpu_error", None, summary, time.time(), evidence, cause=str(xid or "gone"))
+def _incident(xid: int) -> Incident:
+    meaning, action = xids.look_up(xid)
+    summary = f"The card reported XID {xid}" + (f", which means {meaning}." if meaning else ".")
+    is_gone = xid == xids.FALLEN_OFF_BUS
+    return _gpu_error(summary, str(xid), action, xid=xid, meaning=meaning, is_gone=is_gone)
+
+
+def _gpu_error(summary: str, cause: str, action: xids.Action, **known: Any) -> Incident:
+    evidence = {"xid": None, "meaning": None, "is_gone": False, **known, "action": action}
+    evidence["is_hardware"] = None if action == "inspect" else action == "drain"
+    return Incident("gpu_error", None, summary, time.time(), evidence, cause=cause)
 
 
 class GpuErrors(Source):
-    """Its thread may be lost in the driver. The source of GPU health says if NVML fails."""
+    """Its thread may be lost in the driver. The source of GPU health says if NVML cannot start."""
 
     def __init__(self, faults: Faults) -> None:
+        self._faults = faults
         self._found: deque[Incident] = deque(maxlen=64)
-        self._has_started = False
+        self._has_started = self._needs_reset = False
+        # How often in a row each of the two calls has failed. None until the card has answered.
+        self._failed_waits = 0
+        self._failed_readings: int | None = None
         self._stopping = threading.Event()
 
     def poll(self, facts: Facts) -> None:
@@ -84,32 +65,98 @@ class GpuErrors(Source):
         self._stopping.set()
 
     def _run(self, uuid: str) -> None:
-        with contextlib.suppress(Exception):
-            import pynvml
-
+        with self._faults.shield("device", "watching for XID errors"):
             try:
-                pynvml.nvmlInit()
-                self._watch(pynvml, pynvml.nvmlDeviceGetHandleByUUID(uuid))
+                import pynvml
+            except ImportError:
+                return
+            try:
+                self._open_and_watch(pynvml, uuid)
             except pynvml.NVMLError_GpuIsLost:
-                self._found.append(_incident(None))
+                summary = "The card is gone: NVML can no longer reach it."
+                self._found.append(_gpu_error(summary, "gone", "drain", is_gone=True))
+
+    def _open_and_watch(self, nvml: Any, uuid: str) -> None:
+        """The card is asked for again after any error that may pass."""
+        while not self._stopping.is_set():
+            try:
+                nvml.nvmlInit()
+                card = nvml.nvmlDeviceGetHandleByUUID(uuid)
+            except nvml.NVMLError as error:
+                self._examine(nvml, error)
+                if error.value not in (nvml.NVML_ERROR_UNKNOWN, nvml.NVML_ERROR_RESET_REQUIRED):
+                    return
+                self._stopping.wait(_WAIT_SECONDS)
+            else:
+                self._watch(nvml, card)
 
     def _watch(self, nvml: Any, card: Any) -> None:
-        events = None
-        with contextlib.suppress(nvml.NVMLError):  # as in WSL, or in some virtual machines
-            created = nvml.nvmlEventSetCreate()
-            nvml.nvmlDeviceRegisterEvents(card, nvml.nvmlEventTypeXidCriticalError, created)
-            events = created
-        while not self._stopping.wait(_WAIT_SECONDS if events is None else 0.05):
-            with contextlib.suppress(nvml.NVMLError_Timeout):
-                if events is not None:
-                    event = nvml.nvmlEventSetWait_v2(events, int(1000 * _WAIT_SECONDS))
-                    self._found.append(_incident(event.eventData))
-            # Any call on a card that has gone says so.
-            with contextlib.suppress(nvml.NVMLError_NotSupported, nvml.NVMLError_NoPermission):
-                nvml.nvmlDeviceGetUtilizationRates(card)
+        events = self._subscribe(nvml, card)
+        while not self._stopping.wait(self._pause() if events is not None else _WAIT_SECONDS):
+            if events is not None:
+                self._wait_for_xid(nvml, events)
+            self._read(nvml, card)
             self.cpu_seconds = time.thread_time()
         if events is not None:
-            nvml.nvmlEventSetFree(events)
+            with contextlib.suppress(nvml.NVMLError):
+                nvml.nvmlEventSetFree(events)
+
+    def _pause(self) -> float:
+        """A wait that fails returns at once, and is then tried less and less often."""
+        return min(_PAUSE_SECONDS * (1 + self._failed_waits**2), _WAIT_SECONDS)
+
+    def _subscribe(self, nvml: Any, card: Any) -> Any:
+        for _ in range(_MANY_ERRORS):
+            try:
+                events = nvml.nvmlEventSetCreate()
+                nvml.nvmlDeviceRegisterEvents(card, nvml.nvmlEventTypeXidCriticalError, events)
+                return events
+            except nvml.NVMLError as error:
+                self._examine(nvml, error)
+                cause = messages.describe(error)
+            self._stopping.wait(_PAUSE_SECONDS)
+        # That is usual in WSL and in some virtual machines.
+        self._faults.unknown(
+            "xid", f"No XID errors: NVML gives none here ({cause}).", expected=True
+        )
+        return None
+
+    def _wait_for_xid(self, nvml: Any, events: Any) -> None:
+        try:
+            with contextlib.suppress(nvml.NVMLError_Timeout):
+                event = nvml.nvmlEventSetWait_v2(events, int(1000 * _WAIT_SECONDS))
+                self._found.append(_incident(event.eventData))
+            self._failed_waits = 0
+        except nvml.NVMLError as error:
+            self._examine(nvml, error)
+            self._failed_waits += 1
+            if self._failed_waits == _MANY_ERRORS:
+                cause = messages.describe(error)
+                sentence = f"No XID errors while NVML fails ({cause}). Run `otel-train doctor`."
+                self._faults.unknown("xid", sentence)
+
+    def _read(self, nvml: Any, card: Any) -> None:
+        """Any call on a card that has gone fails, though not always with the same error."""
+        try:
+            nvml.nvmlDeviceGetUtilizationRates(card)
+            self._failed_readings = 0
+        except nvml.NVMLError as error:
+            self._examine(nvml, error)
+            if self._failed_readings is None or self._needs_reset:
+                return
+            self._failed_readings += 1
+            if self._failed_readings == _MANY_ERRORS:
+                # A container that has lost its right to the device gets the same answer.
+                summary = f"The card no longer answers NVML ({messages.describe(error)})."
+                self._found.append(_gpu_error(summary, "no answer", "inspect"))
+
+    def _examine(self, nvml: Any, error: Any) -> None:
+        """Act on the errors that say by themselves what state the card is in."""
+        if error.value == nvml.NVML_ERROR_GPU_IS_LOST:
+            raise error
+        if error.value == nvml.NVML_ERROR_RESET_REQUIRED and not self._needs_reset:
+            self._needs_reset = True
+            self._found.append(_gpu_error("The card needs a reset.", "reset", "drain"))
 
 
 SOURCE = GpuErrors

@@ -46,6 +46,22 @@ def fragmentation(model, optimizer):
     steps(model, optimizer, rows=int(1.1 * GIB) // (4 * WIDTH))
 
 
+def graph_that_needs(size):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        allocate(size).zero_()
+    return graph
+
+
+def graph_pools(model, optimizer):
+    steps(model, optimizer)
+    graph = graph_that_needs(14 * GIB)
+    try:
+        steps(model, optimizer, rows=32 * ROWS)
+    finally:
+        graph.reset()
+
+
 def leak(model, optimizer):
     kept = []
     steps(model, optimizer, 1000, after=lambda: kept.append(allocate(GIB // 8)))
@@ -74,6 +90,7 @@ CAUSES = {
     "activations": activations,
     "optimizer": optimizer_state,
     "fragmentation": fragmentation,
+    "graph pools": graph_pools,
     "leak": leak,
     "another process": another_process,
     "limit": limit,
@@ -86,6 +103,7 @@ WORDS = {
     r"\(786,432 . 1,024\)\. Activations held 15.0 GiB of 16.0 GiB\. Try activation checkpointing",
     "optimizer": r"in the optimizer's step.* beside 12.0 GiB of parameters.* Try sharding it",
     "fragmentation": r"fragmented: 1\d.\d GiB of 16.0 GiB was free.*expandable_segments",
+    "graph pools": r"private pools of CUDA graphs held 14.0 GiB of 16.0 GiB.* Try fewer graphs",
     "leak": r"leaked: 15.\d GiB of 16.0 GiB.* kept from step to step",
     "another process": r"Another process.* held 14.0 GiB of 16.0 GiB.* nvidia-smi",
     "limit": r"may use only 2.0 GiB of 16.0 GiB",
@@ -127,3 +145,21 @@ def test_the_evidence_is_from_before_the_stack_unwound(tmp_path, caught):
     assert (evidence["batch_shape"], evidence["is_largest_batch"]) == ([786_432, 1024], True)
     # The batch, and as many more of its size as fit into 16 GiB.
     assert evidence["part_bytes"]["activations"] == pytest.approx(15 * GIB, rel=0.01)
+
+
+@pytest.mark.parametrize("verdict", ["graph pools", "cache"])
+def test_a_request_from_outside_the_allocator_is_not_put_down_to_fragmentation(tmp_path, verdict):
+    model = Stack(width=WIDTH)
+    with otel_train.instrument(model, log_dir=tmp_path, run_id="r"):
+        steps(model, torch.optim.SGD(model.parameters()))
+        # Either way the memory is reserved and free.
+        graph = graph_that_needs(14 * GIB if verdict == "graph pools" else 1)
+        allocate(14 * GIB if verdict == "cache" else 1)
+        with contextlib.suppress(torch.AcceleratorError):
+            raise torch.AcceleratorError("CUDA error: out of memory")
+        graph.reset()
+    [oom] = [
+        row for row in strict_rows(tmp_path / "r" / "rank-0.jsonl") if row.get("kind") == "oom"
+    ]
+    assert oom["evidence"]["verdict"] == verdict
+    assert oom["evidence"]["part_bytes"][verdict] == pytest.approx(14 * GIB, rel=0.05)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from otel_train.core import formats
-from otel_train.core.memory import PARTS, size
+from otel_train.core.memory import GRAPH_POOLS, PARTS, size
 from otel_train.incidents import oom_causes
 from otel_train.incidents.evidence import Rank, RunEvidence
 from otel_train.incidents.finding import Finding, Section, numbers, subject, verb
@@ -29,7 +29,9 @@ def elaborate(finding: Finding, run: RunEvidence) -> Finding:
     if verdict is None:
         return replace(finding, sentence=" ".join(said))
     details, parts = finding.details, evidence.get("part_bytes", {})
-    if sizes := [f"{part} {size(parts[part])}" for part in PARTS if parts.get(part)]:
+    if sizes := [
+        f"{part} {size(parts[part])}" for part in (*PARTS, GRAPH_POOLS) if parts.get(part)
+    ]:
         details = (f"Memory by part: {', '.join(sizes)}.", *details)
     sentence = " ".join([*said, verdict.figures]).strip()
     return replace(finding, sentence=sentence, details=details, advice=verdict.advice)

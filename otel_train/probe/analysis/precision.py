@@ -12,10 +12,9 @@ from torch import nn
 from otel_train.core.work import Precision
 from otel_train.probe.analysis import structure
 from otel_train.probe.compat import private
-from otel_train.probe.library import declared
+from otel_train.probe.library import UNKNOWN_DTYPE, declared
 
 AUTOCAST_DEVICES = ("cuda", "xpu", "cpu")
-FP8 = Precision("float8")
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
@@ -47,14 +46,17 @@ def cast_by_fsdp(surroundings: list[nn.Module]) -> torch.dtype | None:
 
 
 def with_fp8_layers(model: nn.Module, seen: Precision | None) -> Precision | None:
-    """Libraries run FP8 inside kernels and tensor subclasses, so their layers' types must tell."""
-    sizes: Counter[bool] = Counter()
+    """Libraries run FP8 and FP4 inside kernels and tensor subclasses, so their layers must tell."""
+    sizes: Counter[str | None] = Counter({None: 0})
     weights = structure.weights([model])
     for module in model.modules():
         if not structure.is_embedding(module):
             matrices = [w.size for w in weights.get(id(module), {}).values() if len(w.shape) > 1]
-            sizes[any(is_fp8(module) for is_fp8 in declared("runs_in_fp8"))] += sum(matrices)
-    return FP8 if sizes[True] > sizes[False] else seen
+            dtypes = (dtype_of(module) for dtype_of in declared("narrow_dtype"))
+            sizes[next(filter(None, dtypes), None)] += sum(matrices)
+    if (dtype := max(sizes, key=sizes.__getitem__)) is None:
+        return seen
+    return None if dtype == UNKNOWN_DTYPE else Precision(dtype)
 
 
 def infer(

@@ -23,6 +23,8 @@ class Device:
         properties = module.get_device_properties(device)
         self.name: str = properties.name
         self.is_nvidia = device.type == "cuda" and not torch.version.hip
+        is_amd = device.type == "cuda" and not self.is_nvidia
+        self.compute_units: int | None = properties.multi_processor_count if is_amd else None
         # With the prefix that NVML and dcgm-exporter give it.
         uuid = getattr(properties, "uuid", None)
         prefix = "GPU-" if self.is_nvidia else ""
@@ -54,6 +56,14 @@ def allocator_statistics(device: torch.device) -> Mapping[str, Any]:
         # cudaMallocAsync keeps neither count, and reports 0 for both.
         return {k: v for k, v in statistics.items() if k not in ("num_ooms", "num_alloc_retries")}
     return statistics
+
+
+def free_in_private_pools(device: torch.device | None) -> int:
+    """The bytes that CUDA graphs keep for their replays. It is slow: it visits every block."""
+    if device is None or device.type != "cuda" or torch.cuda.get_allocator_backend() != "native":
+        return 0
+    own = (segment for segment in torch.cuda.memory_snapshot() if segment["device"] == device.index)
+    return sum(s["total_size"] - s["allocated_size"] for s in own if any(s["segment_pool_id"]))
 
 
 def keep_for_good(resource: Any) -> Any:

@@ -59,6 +59,7 @@ class DeviceSelection:
         self.memory.device = device if opened else None
         self._recorder.facts.learn(
             device=opened.name if opened else device.type,
+            compute_units=opened and opened.compute_units,
             gpu_uuid=opened and opened.uuid,
             on_accelerator=opened is not None,
         )

@@ -1,4 +1,4 @@
-"""torchao runs FP8 inside tensor subclasses, which look like their original dtype from outside."""
+"""torchao runs FP8 and FP4 inside tensor subclasses, which show their original dtype."""
 
 from __future__ import annotations
 
@@ -9,17 +9,24 @@ from torch import nn
 from otel_train.core.versions import Versions
 from otel_train.probe.library import Library
 
-_FP8 = re.compile(r"Float8|FP8")
+# torchtitan has layers of its own around torchao's kernels, and names them in the same way.
+_PACKAGES = ("torchao.", "torchtitan.")
+_DTYPES = {"float4": re.compile("FP4"), "float8": re.compile("Float8|FP8")}
+# These only round or watch their values, and multiply in the wide dtype.
+_IMITATION = re.compile("FakeQuant|Observed|QDQ")
 
 
-def _runs_in_fp8(module: nn.Module) -> bool:
+def _narrow_dtype(module: nn.Module) -> str | None:
     if getattr(vars(module).get("config"), "emulate", False):
-        return False
-    kinds = type(module), *map(type, module.parameters(recurse=False))
-    return any(k.__module__.startswith("torchao.") and _FP8.search(k.__name__) for k in kinds)
+        return None
+    kinds = *type(module).__mro__, *map(type, module.parameters(recurse=False))
+    names = " ".join(kind.__name__ for kind in kinds if kind.__module__.startswith(_PACKAGES))
+    if _IMITATION.search(names):
+        return None
+    return next((dtype for dtype, pattern in _DTYPES.items() if pattern.search(names)), None)
 
 
 LIBRARY = Library(
-    runs_in_fp8=_runs_in_fp8,
+    narrow_dtype=_narrow_dtype,
     versions=Versions("torchao", "0.7", "0.18"),
 )

@@ -160,6 +160,15 @@ def test_doctor_checks_the_release_and_its_names(install, node, capsys, release,
 
 
 def test_every_integration_declares_its_releases_under_a_name_that_pip_knows():
-    packages = {each.versions.package for each in library.libraries()}
-    installed = {d.name.lower().replace("_", "-") for d in metadata.distributions()}
-    assert packages - installed <= {"transformer-engine", "torchtitan"}
+    assert all(each.versions for each in library.libraries())
+    holders, checked = metadata.packages_distributions(), 0
+    for patch in library.library_patches():
+        if names := holders.get(patch.wraps[0].module.partition(".")[0]):
+            assert set(patch.versions.installed().values()) == set(map(metadata.version, names))
+            checked += 1
+    assert checked > 5
+
+
+def test_each_wrap_of_a_library_says_what_it_alone_gives():
+    several = [patch for patch in library.library_patches() if len(patch.wraps) > 1]
+    assert [wrap.path for patch in several for wrap in patch.wraps if not wrap.gives] == []

@@ -58,8 +58,21 @@ LIBRARY = Library(
         "deepspeed",
         "loss, gradient norm, skipped steps or checkpoint time under DeepSpeed",
         (
-            Wrap(_ENGINE, "DeepSpeedEngine.backward", _before_backward),
-            Wrap(_ENGINE, "DeepSpeedEngine._take_model_step", _before_step, _after_step),
+            Wrap(
+                _ENGINE,
+                "DeepSpeedEngine.backward",
+                _before_backward,
+                gives="loss or loss scale under DeepSpeed",
+                withholds=("loss",),
+            ),
+            Wrap(
+                _ENGINE,
+                "DeepSpeedEngine._take_model_step",
+                _before_step,
+                _after_step,
+                gives="gradient norm or skipped steps under DeepSpeed",
+                withholds=("skipped steps",),
+            ),
             saver(_ENGINE, "DeepSpeedEngine.save_checkpoint"),
             trainer_resume(_ENGINE, "DeepSpeedEngine.load_checkpoint"),
         ),

@@ -200,17 +200,23 @@ def _layout(evidence: Evidence, modules: list[nn.Module]) -> None:
 
 
 def _core_wraps() -> Iterator[Wrap]:
-    yield Wrap(_SCHEDULES, "forward_step_calc_loss", _before_loss, _after_loss)
-    yield Wrap(_SCHEDULES, "backward_step", _before_backward, Reporter.end_backward, None, True)
+    gives, path = "loss under Megatron", "forward_step_calc_loss"
+    yield Wrap(_SCHEDULES, path, _before_loss, _after_loss, gives=gives, withholds=("loss",))
+    gives, callbacks = "time in backward under Megatron", (_before_backward, Reporter.end_backward)
+    yield Wrap(_SCHEDULES, "backward_step", *callbacks, gives=gives, withholds=("backward",))
+    gives, wrong = "gradient norm, loss scale or skipped steps under Megatron", ("skipped steps",)
     for name in ("MixedPrecisionOptimizer", "FP32Optimizer", "ChainedOptimizer"):
-        yield Wrap(_OPTIMIZERS, f"{name}.step", _before_step, _after_step)
+        yield Wrap(
+            _OPTIMIZERS, f"{name}.step", _before_step, _after_step, gives=gives, withholds=wrong
+        )
     gives = "tokens or time in forward and backward with overlap_moe_expert_parallel_comm"
     path = "TransformerModelChunkSchedulePlan.run"
     yield Wrap(_PLANS, path, _before_plans, _after_plans, gives=gives)
     yield replace(saver(_SAVING, "save"), after=_after_save)
+    gives = "time in finishing Megatron's asynchronous checkpoints"
     for module in _SAVE_QUEUES:
         path = "AsyncCallsQueue.maybe_finalize_async_calls"
-        yield Wrap(module, path, _before_finalizing, _after_finalizing, optional=True)
+        yield Wrap(module, path, _before_finalizing, _after_finalizing, optional=True, gives=gives)
 
 
 def _loop_wraps() -> Iterator[Wrap]:

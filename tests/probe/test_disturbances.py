@@ -150,11 +150,21 @@ def test_each_step_may_run_on_a_new_thread():
     assert (clean(run).steps, clean(run).tokens, clean(run).loss) == (3, 192, losses[-1])
 
 
-def test_a_compile_on_another_thread_hides_no_forward(monkeypatch):
+def test_a_compile_on_another_thread_hides_no_forward():
     run = otel_train.instrument(model := Gpt())
-    monkeypatch.setattr(torch.compiler, "_is_compiling_flag", True)
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    def backend(graph, _):
+        has_begun.set()
+        may_end.wait(120)
+        return graph
+
+    compiled = torch.compile(lambda x: x + 1, backend=backend)
+    (thread := threading.Thread(target=compiled, args=(torch.zeros(1),))).start()
+    assert has_begun.wait(120)
     output = model(ids())
-    monkeypatch.undo()
+    may_end.set()
+    thread.join()
     loss_of(output).backward()
     sgd(model).step()
     assert clean(run).tokens == 64

@@ -17,6 +17,7 @@ from torch import nn
 import otel_train
 from otel_train.probe.analysis.flops import watch
 from otel_train.probe.forwards import tracker
+from tests.support.marks import needs_torchscript
 from tests.support.models import Gpt, clean, gpt_flops, ids, loss_of, model_t, sgd, train
 
 
@@ -103,8 +104,8 @@ def test_copies_keep_the_scripts_hooks_and_none_of_ours():
     [
         lambda model, x: torch.export.export(model, (x,), strict=False).module(),
         lambda model, x: torch.export.export(model, (x,), strict=True).module(),
-        lambda model, x: torch.jit.script(model),
-        lambda model, x: torch.jit.trace(model, x),
+        pytest.param(lambda model, x: torch.jit.script(model), marks=needs_torchscript),
+        pytest.param(lambda model, x: torch.jit.trace(model, x), marks=needs_torchscript),
         lambda model, x: torch.fx.symbolic_trace(model),
         lambda model, x: torch.vmap(model),
     ],
@@ -243,7 +244,7 @@ def test_a_model_can_be_made_a_graphed_callable(monkeypatch):
     class PastTheChecks(Exception):
         pass
 
-    def first_use_of_the_device():
+    def first_use_of_the_device(**_):
         raise PastTheChecks
 
     run = otel_train.instrument(model := Gpt())

@@ -113,7 +113,9 @@ class Counter(TorchFunctionMode):
         if name == "__get__" and not isinstance(result, Tensor) and not hidden:
             return
         self._note_reads(name, args, inputs)
-        self._lineage.note(name, inputs, result, hidden)
+        # A collective that gives no tensor has written its result into its first argument.
+        is_in_place = _COLLECTIVE.search(name) and not tensors_among([result])
+        self._lineage.note(name, inputs, inputs[:1] if is_in_place else result, hidden)
         if name in RULES and any(t.layout not in _DENSE for t in inputs):
             raise Uncountable(f"a {name} is sparse")
         is_in_known_kernel = hidden and self._see_function()
@@ -237,7 +239,7 @@ class Counter(TorchFunctionMode):
             return found
         # A kernel has quantised a side, so only the Function's own inputs tell what it needs.
         if len(needs := function.matrices_needing_grad()) == 2:
-            return sum(needs)
+            return max(sum(needs), found)  # inside a checkpoint, they may not say so
         if found < min(sum(needs), 2):
             raise Uncountable(f"it is not known what the backward of {function.name} computes")
         return found

@@ -110,13 +110,12 @@ class Reporter:
         """While muted, what this thread calls of the model is taken for no batch."""
         self._recorder.threads.state.muted = muted
 
-    def begin_phase(self, phase: str) -> bool:
-        """All the time until `end_phase` goes to it, whatever runs meanwhile."""
-        return self._recorder.begin(phase, hold=True)
+    def begin_forward(self) -> bool:
+        """For the time of a forward that does not go through the model's own."""
+        return self._recorder.begin("forward")
 
-    def end_phase(self, phase: str, begun: bool | None) -> None:
-        if begun:
-            self._recorder.emit(events.LEAVE, phase)
+    def end_forward(self, begun: bool, _: Any) -> None:
+        self._probe.end_phase("forward", begun, True)
 
     def begin_backward(self) -> bool:
         """For a backward that does not go through torch.autograd.backward."""

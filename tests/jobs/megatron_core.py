@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import time
+import types
 from pathlib import Path
 from unittest import mock
 
@@ -137,7 +138,37 @@ def save(name, in_background=False):
     return finish(run, seconds=seconds, saved_at_first=saved_at)
 
 
+def exchange(name, library):
+    """Its fused exchange of experts' tokens, over a made-up library that waits for a peer."""
+    from megatron.core.transformer.moe import fused_a2a
+
+    class Buffer:
+        def get_dispatch_layout(self, *_, **__):
+            return [None] * 5
+
+        def dispatch(self, states, **_):
+            time.sleep(DELAY)
+            return states, None, None, [2], None, None
+
+    deep_ep = types.ModuleType("deep_ep")
+    deep_ep.Buffer = Buffer
+    with (
+        mock.patch.dict(sys.modules, {"deep_ep": deep_ep} if library == "deep_ep" else {}),
+        mock.patch.object(fused_a2a, "get_buffer", lambda *_: Buffer()),
+        mock.patch.object(fused_a2a, "nccl_ep_dispatch", lambda: time.sleep(DELAY), create=True),
+        trained(torch.nn.Linear(4, 4), name) as (run, _),
+    ):
+        before = run.snapshot().busy_seconds
+        if library == "deep_ep":
+            fused_a2a.FusedDispatch.apply(torch.ones(2, 4), None, None, 2, None)
+        else:
+            fused_a2a.nccl_ep_dispatch()
+    return finish(run, busy_at_first=before)
+
+
 CASES = {
+    "deep_ep": lambda name: exchange(name, "deep_ep"),
+    "nccl_ep": lambda name: exchange(name, "transformer_engine"),
     "own_groups": own_groups,
     "no_global_state": no_global_state,
     "save": save,

@@ -40,3 +40,10 @@ def test_a_save_is_checkpoint_time_and_counts_once_it_is_written(results, case):
         assert now["last_checkpoint_time"] is not None
         assert now["phase_seconds"]["checkpoint"] <= own["seconds"]
     assert results[case][0]["snapshot"]["phase_seconds"]["checkpoint"] > DELAY
+
+
+@pytest.mark.parametrize("case", ["deep_ep", "nccl_ep"])
+def test_a_wait_in_a_fused_exchange_is_not_shown_as_busy_time(results, case):
+    for own in results[case]:
+        assert own["busy_at_first"] is not None
+        assert own["snapshot"]["busy_seconds"] is None

@@ -11,7 +11,7 @@ TRUE_VALUES = "tests.cuda.standin.allmath"
 VARIABLES = {
     "STANDIN_REDUCTION": 2**20,
     "CUDA_VISIBLE_DEVICES": "0,1,2,3",
-    "TORCHDYNAMO_DISABLE": 1,  # a compiled kernel would compute nothing
+    "TORCHDYNAMO_DISABLE": 1,  # to save time
     "OTEL_METRICS_EXPORTER": "none",
 }
 
@@ -64,7 +64,7 @@ def run_jobs(node, script, library, jobs, *, automatic=False, **variables):
         )
     (path := node.directory / "plan.json").write_text(json.dumps(plan))
     launcher = ["-m", "otel_train", "run"] if automatic else []
-    node.python(*launcher, HERE / "forked.py", path, **VARIABLES, **variables).finish(seconds=400)
+    node.python(*launcher, HERE / "forked.py", path, **VARIABLES | variables).finish(seconds=400)
     return {
         name: [_read(node.directory / name, rank) for rank in range(job.ranks)]
         for name, job in jobs.items()

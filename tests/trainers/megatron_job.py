@@ -16,16 +16,21 @@ import torch
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.datasets import utils as dataset_utils
 from megatron.core.enums import ModelType
+from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.training import get_timers, get_train_state, training
 from megatron.training.argument_utils import pretrain_cfg_container_from_args
 from megatron.training.arguments import parse_and_validate_args
 from megatron.training.callbacks import Callback
 from megatron.training.global_vars import set_run_config
 from megatron.training.losses import language_model_loss
+from torch.nn.attention.varlen import varlen_attn
 
 ROW_SECONDS = float(os.environ.get("ROW_SECONDS", 0))
 SAVE_SECONDS = float(os.environ.get("SAVE_SECONDS", 0))
-DOCUMENTS = int(os.environ.get("DOCUMENTS", 1))
+# How many documents a row holds, and whether their bounds are given to a fused attention kernel.
+DOCUMENTS, IS_THD = int(os.environ.get("DOCUMENTS", 1)), "THD" in os.environ
 
 args = parse_and_validate_args()
 own = {"losses": {}, "norms": {}, "skipped": 0, "rows_read": 0}
@@ -58,6 +63,28 @@ def timer(name):
     return get_timers()(name, log_level=0)
 
 
+def packing(is_training):
+    length = args.seq_length // DOCUMENTS
+    bounds = (torch.arange(DOCUMENTS + 1, dtype=torch.int32) * length).cuda()
+    if is_training:
+        training.update_seqlen_stats_from_cu_seqlens(bounds)
+    return PackedSeqParams("thd", bounds, bounds, max_seqlen_q=length, max_seqlen_kv=length)
+
+
+def fused_attention(self, query, key, value, *_, packed_seq_params, **__):
+    """In place of Transformer Engine's. On the stand-in it computes nothing."""
+    bounds, length = packed_seq_params.cu_seqlens_q, packed_seq_params.max_seqlen_q
+    return varlen_attn(query, key, value, bounds, bounds, length, length, window_size=(-1, 0))
+
+
+def torch_norm(cls, config, hidden_size, eps=1e-5, **_):
+    """Megatron allows sequence parallelism only with Apex's or Transformer Engine's norm."""
+    norm = torch.nn.LayerNorm(hidden_size, eps)
+    norm.weight.sequence_parallel = norm.bias.sequence_parallel = True
+    norm.returns_residual = False
+    return norm
+
+
 def forward_step(rows, model, return_schedule_plan=False):
     # The first step is start-up, whatever it spends its time on.
     is_timed = model.training and own["norms"]
@@ -74,7 +101,11 @@ def forward_step(rows, model, return_schedule_plan=False):
     gpt = training.unwrap_model(model)
     inputs = (batch["tokens"], batch["position_ids"]) if gpt.pre_process else (None, None)
     run = model.build_schedule_plan if return_schedule_plan else model
-    output = run(*inputs, is_hidden, labels=batch["labels"] if gpt.post_process else None)
+    labels = batch["labels"] if gpt.post_process else None
+    if IS_THD:
+        output = run(*inputs, None, labels=labels, packed_seq_params=packing(model.training))
+    else:
+        output = run(*inputs, is_hidden, labels=labels)
     return output, functools.partial(language_model_loss, batch["loss_mask"])
 
 
@@ -144,6 +175,12 @@ dataset_utils.compile_helpers = lambda: None  # the wheel has them built, and ha
 # Megatron's own loader refuses a pickled tensor, such as the step count of torch's Adam.
 torch.storage._load_from_bytes = load_storage
 dist_checkpointing.save = slowly(dist_checkpointing.save)
+if IS_THD:
+    DotProductAttention.forward = fused_attention
+    torch.backends.cuda.enable_cudnn_sdp(False)  # which the stand-in lacks
+if args.sequence_parallel:
+    WrappedTorchNorm.__new__ = torch_norm
+torch.compiler.set_stance(force_backend="aot_eager")  # Inductor's kernels would compute nothing
 config = pretrain_cfg_container_from_args(args)
 set_run_config(config)
 model_type = ModelType.encoder_or_decoder
@@ -156,6 +193,7 @@ own |= {
     "samples": state.consumed_train_samples - state.skipped_train_samples - own["first_sample"],
     "flops": state.num_floating_point_operations_so_far
     - state.resume_num_floating_point_operations,
+    "compiled_graphs": torch._dynamo.utils.counters["stats"]["unique_graphs"],
     "weights": saved_sizes(),
     "peak_bytes": torch.cuda.max_memory_allocated(),
     "data_seconds": timer("reading").active_time(),

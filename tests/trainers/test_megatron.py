@@ -1,11 +1,13 @@
 """Megatron's own training loop on the stand-in, with true values, against its own figures."""
 
+import re
 from statistics import fmean
 
 import pytest
 from pytest import approx
 
 from tests.support.manual import blocks
+from tests.support.processes import ROOT
 from tests.support.run_logs import tensorboard_scalars
 from tests.trainers.forked_jobs import Job, run_jobs
 
@@ -17,14 +19,15 @@ COMMON = f"""
     --micro-batch-size 2 --global-batch-size 8 --num-workers 0 --lr 0.01 --lr-decay-style constant
     --train-iters 4 --eval-interval 3 --eval-iters 1 --save saved --save-interval 2
     --log-interval 1 --log-params-norm --tensorboard-dir events --no-one-logger
-    --transformer-impl local --no-masked-softmax-fusion --no-bias-gelu-fusion --no-rope-fusion
-    --no-bias-dropout-fusion --no-persist-layer-norm --no-gradient-accumulation-fusion
+    --transformer-impl local --no-masked-softmax-fusion --no-rope-fusion
+    --no-persist-layer-norm --no-gradient-accumulation-fusion
 """
 INTERLEAVED = """
     --num-layers 4 --pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1
     --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather
 """
 TP = " --tensor-model-parallel-size 2 "
+RECOMPUTED = " --recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
 EXPERTS = """
     --num-experts 4 --expert-model-parallel-size 2 --moe-token-dispatcher-type alltoall
     --moe-router-topk 2 --moe-aux-loss-coeff 0.01 --disable-bias-linear
@@ -33,24 +36,21 @@ EXPERTS = """
 # The number of ranks, and Megatron's arguments.
 LAYOUTS = {
     "dp": (2, ""),
-    "interleaved": (4, "--bf16 --global-batch-size 4" + TP + INTERLEAVED),
+    "interleaved": (4, "--bf16 --global-batch-size 4 --sequence-parallel" + TP + INTERLEAVED),
     "moe": (2, "--bf16" + EXPERTS),
     # It goes on from the checkpoint of "dp", and passes over one step.
     "resumed": (
         2,
         "--load ../dp/saved --train-iters 8 --iterations-to-skip 5 --eval-interval 7"
-        " --override-opt-param-scheduler",
+        " --override-opt-param-scheduler" + RECOMPUTED,
     ),
-    "moe_tp": (4, "--bf16 --expert-tensor-parallel-size 1" + TP + EXPERTS),
+    "moe_tp": (4, "--bf16 --sequence-parallel --expert-tensor-parallel-size 1" + TP + EXPERTS),
     "per_token_loss": (4, "--bf16 --calculate-per-token-loss" + TP),
-    "untied_recomputed": (
-        2,
-        "--untie-embeddings-and-output-weights --pipeline-model-parallel-size 2"
-        " --recompute-granularity full --recompute-method uniform --recompute-num-layers 1",
-    ),
+    "untied": (2, "--untie-embeddings-and-output-weights --pipeline-model-parallel-size 2"),
     "overlapped": (4, "--bf16 --overlap-moe-expert-parallel-comm" + EXPERTS + INTERLEAVED),
 }
-(GUIDE,) = (code for code in blocks("docs/guides/large-trainers.md") if "pretrain(" in code)
+PAGE = "docs/guides/large-trainers.md"
+(GUIDE,) = (code for code in blocks(PAGE) if "pretrain(" in code)
 
 
 def job(layout, route, more="", **variables):
@@ -62,8 +62,8 @@ def job(layout, route, more="", **variables):
     return Job(ranks, f"{COMMON} {arguments} {more}", variables)
 
 
-def train(node, route, jobs):
-    options = {"automatic": route == "run", "CUDA_DEVICE_MAX_CONNECTIONS": 1}
+def train(node, route, jobs, **options):
+    options |= {"automatic": route == "run", "CUDA_DEVICE_MAX_CONNECTIONS": 1}
     return run_jobs(node, "megatron_job.py", "megatron.training", jobs, **options)
 
 
@@ -109,8 +109,7 @@ def check_sizes(ranks):
 
 def check_flops(ranks):
     """Megatron leaves out the routers' products, which are under 1% of these models' work."""
-    if not any("experts" in name for name in ranks[0].own["weights"]):
-        assert total(ranks, "flops") == approx(ranks[0].own["flops"], rel=0.01)
+    assert total(ranks, "flops") == approx(ranks[0].own["flops"], rel=0.01)
     assert all(rank.now["mfu"] > 0 for rank in ranks)
 
 
@@ -155,8 +154,8 @@ def slow(*values):
         ("run", "interleaved"),
         slow("run", "dp resumed moe"),
         slow("instrument", "interleaved"),
-        slow("instrument", "moe_tp per_token_loss untied_recomputed"),
-        slow("run", "moe_tp per_token_loss untied_recomputed"),
+        slow("instrument", "moe_tp per_token_loss untied"),
+        slow("run", "moe_tp per_token_loss untied"),
     ],
 )
 def test_our_figures_are_megatrons(node, subtests, route, layouts):
@@ -191,12 +190,40 @@ def test_given_its_flops_that_schedule_has_an_mfu(node):
 
 
 @pytest.mark.slow
-def test_training_is_bit_identical(node):
+def test_with_its_compiled_fusions_training_is_bit_identical_and_compiles_no_more(node):
     jobs = {"alone": job("moe", None), "watched": job("moe", "instrument")}
-    alone, watched = (ranks[0] for ranks in train(node, None, jobs).values())
-    assert (alone.now, watched.now["steps"]) == (None, 4)
-    for name in ("losses", "norms"):
-        assert alone.own[name] == watched.own[name]
+    alone, watched = train(node, None, jobs, TORCHDYNAMO_DISABLE=None).values()
+    assert alone[0].now is None and alone[0].own["compiled_graphs"] > 0
+    for name in ("losses", "norms", "compiled_graphs"):
+        assert alone[0].own[name] == watched[0].own[name]
+    for check in (*CHECKS, check_flops):
+        check(watched)
+
+
+@pytest.mark.slow
+def test_the_guides_differences_on_packed_rows(node):
+    """Rows of four documents, with and without attention="causal"."""
+    more = """
+        --bf16 --seq-length 64 --max-position-embeddings 64 --micro-batch-size 1 --train-iters 2
+        --no-check-for-nan-in-loss-and-grad --rerun-mode disabled
+    """
+    rows = {
+        "No mask between documents": {},
+        "`--reset-position-ids --reset-attention-mask`": {"DOCUMENTS": 4},
+        "`packed_seq_params` (THD)": {"DOCUMENTS": 4, "THD": 1},
+    }
+    jobs = {
+        f"{index}-{attention}": job("dp", "run", more, OTEL_TRAIN_ATTENTION=attention, **variables)
+        for index, variables in enumerate(rows.values())
+        for attention in ("full", "causal")
+    }
+    results = train(node, "run", jobs).values()
+    cells = [f"{total(ranks, 'flops') / ranks[0].own['flops'] - 1:+.0%}" for ranks in results]
+    page = (ROOT / PAGE).read_text()
+    for name, default, causal in zip(rows, cells[::2], cells[1::2], strict=True):
+        assert re.search(rf"(?m)^\| {re.escape(name)} \|.*", page)[0].endswith(
+            f"| {default} | {causal} |".replace("+0%", "0")
+        )
 
 
 @pytest.mark.slow
@@ -206,4 +233,4 @@ def test_steps_that_overflow_in_fp16_are_skipped(node):
     assert 0 < rank.own["skipped"] < 8
     check_progress([rank])
     assert rank.by_step("loss") == approx(rank.own["losses"], rel=1e-5)
-    assert rank.by_step("grad_norm") == approx(rank.own["norms"], rel=1e-5)
+    assert rank.by_step("grad_norm") == approx(rank.own["norms"])

@@ -21,11 +21,12 @@ from otel_train.core.versions import Versions
 from otel_train.probe.analysis.layout.evidence import Evidence
 from otel_train.probe.analysis.structure import is_a
 from otel_train.probe.library import Library, StageInput, Trainer
-from otel_train.probe.reporter import Reporter, saver, trainer_loop
+from otel_train.probe.reporter import Reporter, evaluator, saver, trainer_loop
 
 _SCHEDULES = "megatron.core.pipeline_parallel.schedules"
 _OPTIMIZERS = "megatron.core.optimizer.optimizer"
 _PLANS = "megatron.core.models.common.model_chunk_schedule_plan"
+_EXCHANGES = "megatron.core.transformer.moe.fused_a2a"
 _SAVING = "megatron.core.dist_checkpointing.serialization"
 _TRAINING = "megatron.training.training"
 # Where the queue of asynchronous saves is, in older releases and in newer ones.
@@ -96,17 +97,15 @@ def _before_plans(report: Reporter, args: Args, kwargs: Kwargs) -> tuple[str, bo
     # The two cannot be timed apart, so the larger part takes both.
     if backward is not None:
         return "backward", report.begin_backward()
-    return "forward", report.begin_phase("forward")
+    return "forward", report.begin_forward()
 
 
 def _after_plans(report: Reporter, begun: tuple[str, bool] | None, result: Any) -> None:
     if begun is None:
         return
     report.mute_forwards(False)
-    if begun[0] == "backward":
-        report.end_backward(begun[1], result)
-    else:
-        report.end_phase(*begun)
+    end = report.end_backward if begun[0] == "backward" else report.end_forward
+    end(begun[1], result)
 
 
 def _product_dtype(config: Any) -> str | None:
@@ -116,13 +115,9 @@ def _product_dtype(config: Any) -> str | None:
     return "float8" if config.fp8 else str(dtype).removeprefix("torch.")
 
 
-def _before_eval(report: Reporter, *_: Any) -> bool:
-    """A pipeline stage spends much of it waiting, before and after its own forwards."""
-    return report.begin_phase("eval")
-
-
-def _after_eval(report: Reporter, begun: bool | None, _: Any) -> None:
-    report.end_phase("eval", begun)
+def _before_nccl_dispatch(report: Reporter, *_: Any) -> None:
+    """Its other fused exchanges of tokens go through DeepEP, which has a patch of its own."""
+    report.hidden_waits("Transformer Engine's exchange of experts' tokens")
 
 
 def _after_save(report: Reporter, begun: bool | None, request: Any) -> None:
@@ -212,6 +207,7 @@ def _core_wraps() -> Iterator[Wrap]:
     gives = "tokens or time in forward and backward with overlap_moe_expert_parallel_comm"
     path = "TransformerModelChunkSchedulePlan.run"
     yield Wrap(_PLANS, path, _before_plans, _after_plans, gives=gives)
+    yield Wrap(_EXCHANGES, "nccl_ep_dispatch", _before_nccl_dispatch, optional=True)
     yield replace(saver(_SAVING, "save"), after=_after_save)
     gives = "time in finishing Megatron's asynchronous checkpoints"
     for module in _SAVE_QUEUES:
@@ -227,8 +223,7 @@ def _loop_wraps() -> Iterator[Wrap]:
     # The second also waits for the rank that is slowest to save.
     for name in ("save_checkpoint", "save_checkpoint_and_time"):
         yield replace(saver(_TRAINING, name), after=_after_trainers_save)
-    gives = "full count of eval time under Megatron"
-    yield Wrap(_TRAINING, "evaluate", _before_eval, _after_eval, gives=gives)
+    yield evaluator(_TRAINING, "evaluate")
     yield Wrap(_TRAINING, "print_rank_last", _before_print, gives="metrics from Megatron's log")
 
 

@@ -38,6 +38,8 @@ PUBLISH_SECONDS = 0.8
 MAX_QUEUE = 65536
 _LAST_VALUES_SECONDS = 0.2
 _STEP_WAIT_SECONDS = 0.05
+# A rank that has failed can afford to wait longer for its step's number.
+_LAST_STEP_SECONDS = 0.5
 
 
 class Monitor:
@@ -163,10 +165,10 @@ class Monitor:
                 if self._node and self._node.outbox and isinstance(record, StepRecord):
                     self._node.outbox.add(record)
 
-    def _global_step(self) -> int | None:
+    def _global_step(self, seconds: float = _STEP_WAIT_SECONDS) -> int | None:
         """For the training thread, which cannot wait for the next snapshot."""
         interpreter = self._session.interpreter
-        if not self._lock.acquire(timeout=_STEP_WAIT_SECONDS):
+        if not self._lock.acquire(timeout=seconds):
             return None
         try:
             return interpreter.steps.global_step if interpreter.read_events() else None
@@ -275,7 +277,9 @@ class Monitor:
         with self._faults.shield("export", "noting the error that ends the rank"):
             incident_files.write_last_error(path, failure.incident(self._latest.global_step))
             # The true step takes longer to find.
-            if (step := self._global_step()) and self._latest.global_step is not None:
+            if (
+                step := self._global_step(_LAST_STEP_SECONDS)
+            ) and self._latest.global_step is not None:
                 incident_files.write_last_error(path, failure.incident(step))
             self._publish_soon()
 

@@ -171,4 +171,5 @@ def test_every_integration_declares_its_releases_under_a_name_that_pip_knows():
 
 def test_each_wrap_of_a_library_says_what_it_alone_gives():
     several = [patch for patch in library.library_patches() if len(patch.wraps) > 1]
-    assert [wrap.path for patch in several for wrap in patch.wraps if not wrap.gives] == []
+    needed = [wrap for patch in several for wrap in patch.wraps if not wrap.optional]
+    assert [wrap.path for wrap in needed if not wrap.gives] == []

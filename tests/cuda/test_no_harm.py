@@ -122,7 +122,8 @@ def test_a_forked_child_may_collect_the_run_and_exit(script, when):
             os._exit(0)
         print(os.waitpid(pid, 0)[1])
     """
-    job = script(source, when).finish()
+    # Python 3.12 warns of a fork in any process that has threads, as all that use CUDA do.
+    job = script(source, when, PYTHONWARNINGS="ignore:This process").finish()
     assert (job.out, "Warning" in job.err) == ("0\n", False)
 
 

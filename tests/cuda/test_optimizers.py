@@ -62,7 +62,7 @@ def test_a_scaled_norm_is_divided_on_the_host():
     with device_held():
         scaler.scale(model(batch).sum()).backward()
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(torch.linalg, "vector_norm", lambda *_: scalar(3072))
+            patch.setattr(torch.linalg, "vector_norm", lambda *_, **__: scalar(3072))
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         scaler.step(optimizer)
     assert settled(run).grad_norm == 3

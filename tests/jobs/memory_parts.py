@@ -35,7 +35,9 @@ WRAPS = {
 def let_go_of_old_buckets():
     """A finished collective holds its tensors until NCCL's watchdog next looks at it."""
     torch.cuda.synchronize()
-    torch.distributed.group.WORLD._wait_for_pending_works()
+    world = torch.distributed.group.WORLD
+    if world._get_backend(torch.device("cuda")).name() == "nccl":
+        world._wait_for_pending_works()  # which the new backend, nccl2, lacks
     gc.collect()
 
 

@@ -159,7 +159,9 @@ def shard(model, **options):
 
 @contextlib.contextmanager
 def one_rank_group():
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    # The new backend would otherwise take the rank's number for that of its device.
+    device = torch.device("cuda", torch.cuda.current_device())
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=device)
     try:
         yield
     finally:

@@ -53,7 +53,7 @@ class Rows(torch.utils.data.Dataset):
 
 
 def datasets(sizes, vp_stage=None):
-    return Rows(), Rows(), None
+    return Rows(), Rows(), Rows()
 
 
 datasets.is_distributed = True  # every rank reads its own rows
@@ -142,6 +142,8 @@ class Figures(Callback):
     def on_eval_end(self, context):
         torch.cuda.synchronize()
         own["around_evals"] += time.perf_counter()
+
+    on_test_start, on_test_end = on_eval_start, on_eval_end
 
 
 def saved_sizes():

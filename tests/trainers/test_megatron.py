@@ -134,7 +134,8 @@ def check_scalars(ranks):
     tags = {"lm loss validation": "lm loss validation", "params norm": "params-norm"}
     if any("experts" in name for name in rank.own["weights"]):
         tags["load_balancing_loss"] = "load_balancing_loss"
-    assert ours.keys() == rank.now["custom"].keys() == tags.keys()
+    assert ours.keys() == rank.now["custom"].keys() == {*tags, "lm loss test"}
+    ours["lm loss validation"] += ours["lm loss test"]  # Megatron gives both the one name
     for name, tag in tags.items():
         theirs = [value for _, value in tensorboard_scalars(rank.folder / "events", tag)]
         assert ours[name] == approx(theirs, rel=1e-4)

@@ -1,4 +1,4 @@
-"""DeepSpeed scales the loss, computes the norm and skips steps by itself. Tried on 0.20."""
+"""DeepSpeed scales the loss, computes the norm and skips steps by itself."""
 
 from __future__ import annotations
 

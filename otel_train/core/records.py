@@ -79,6 +79,8 @@ class Facts:
     has_late_values: bool = False
     # Figures and phases that would be wrong, because a patch that they need is not in place.
     withheld: frozenset[str] = frozenset()
+    # The trainer's own FLOPs for a token, once they have had to take the place of our count.
+    trainers_token_flops: float | None = None
     # A CUDA graph holds collectives. Its replays then count as waits, whole.
     waits_in_graphs: bool = False
 

@@ -46,18 +46,21 @@ def step_flops(forwards: list[Forward], layout: Layout, *, causal: bool) -> Step
 
 def _attended(term: Term, forward: Forward, layout: Layout) -> tuple[float, float]:
     """Bounds on what a token may attend to, over the local row that the FLOPs were counted for."""
-    row, span = 0, 0.0
+    row, span, in_documents = 0, 0.0, value_of(forward.spans.get(term.window))
     if term.over_row and forward.length:
         row = forward.length
-        limits = row * layout.cp.size, term.window, value_of(forward.spans.get(term.window))
-        span = min(limit for limit in limits if limit is not None and limit > 0)
+        # One rank's positions may be the late ones of their documents, which count for more.
+        longest = row * layout.cp.size * (2 if layout.cp.size > 1 and in_documents else 1)
+        span = min(n for n in (longest, term.window, in_documents) if n is not None and n > 0)
     if term.mask is None:
         return (span / row, span / row) if row else (1.0, 1.0)
+    if row and layout.cp.size > 1:  # the blocks of some of the queries show no token's span
+        return (span / row, span / row) if in_documents else (0.0, layout.cp.size)
     names = "least", "most", "keys"
     least, most, keys = (value_of(forward.spans.get((name, term.mask))) for name in names)
     if least is None or most is None or not keys:
         return 0.0, 1.0
     # Documents or a window that fit the blocks are what the mask was made from.
-    if row and least <= span <= most and span < row * layout.cp.size:
+    if row and least <= span <= most and span < row:
         least = most = span
     return least / (row or keys), most / (row or keys)

@@ -133,13 +133,14 @@ class StepRecordBuilder:
         self, forwards: list[Forward], tokens: float | None, facts: Facts, layout: Layout
     ) -> StepFlops | None:
         is_causal = self._settings.attention == "causal"
-        if (per_token := self._settings.flops_per_token) is not None:
+        given = self._settings.flops_per_token
+        if (per_token := given or facts.trainers_token_flops) is not None:
             if tokens is None:
                 return None
             # Whatever is beyond 6 for each weight may be attention.
             attention = max(per_token - 6 * (facts.parameters or 0) * layout.pp.size, 0)
             maybe_masked = 0 if is_causal else attention * tokens / 2
-            return StepFlops(per_token * tokens, maybe_masked, "argument")
+            return StepFlops(per_token * tokens, maybe_masked, "argument" if given else "trainer")
         if "flops" in facts.withheld:
             return None
         try:

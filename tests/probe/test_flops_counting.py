@@ -12,6 +12,7 @@ from otel_train.probe.analysis import changes
 from otel_train.probe.analysis.flops import fake_run, watch
 from otel_train.probe.forwards import plans
 from tests.support.counting import count_by
+from tests.support.marks import needs_torchscript
 from tests.support.models import (
     Gpt,
     clean,
@@ -182,13 +183,13 @@ def scripted():
         ("fused", "FusedSparseAttention in Block runs a fused kernel"),
         ("fused in a known stack", "not known how far that attends"),
         ("varying", "changes from call to call"),
-        ("scripted", "Linear is TorchScript"),
+        pytest.param("scripted", "Linear is TorchScript", marks=needs_torchscript),
         ("bypassed", "call model(...) itself"),
         ("tied head", "call model(...) itself"),
         ("sparse", "is sparse"),
         ("chain", "linalg_multi_dot is not known"),
-        ("scripted function", "in TorchScript or C++"),
-        ("warm scripted function", "in TorchScript or C++"),
+        pytest.param("scripted function", "in TorchScript or C++", marks=needs_torchscript),
+        pytest.param("warm scripted function", "in TorchScript or C++", marks=needs_torchscript),
     ],
 )
 def test_what_cannot_be_counted_has_no_flops_and_one_line_says_why(

@@ -53,10 +53,16 @@ class PlainAttentionFunc(FlashAttnFunc):
         return (q @ k.mT @ v).transpose(1, 2)
 
 
+class Normalise(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+
 class ChunkGatedDeltaRuleFunction(FlashAttnFunc):
     @staticmethod
     def forward(ctx, q, k, v):
-        return v.clone()
+        return Normalise.apply(q.clone()) + Normalise.apply(k) + v
 
 
 class Stacked(nn.Linear):

@@ -45,7 +45,7 @@ def cast_by_fsdp(surroundings: list[nn.Module]) -> torch.dtype | None:
     return next(filter(None, map(private.fsdp_parameter_dtype, parts)), None)
 
 
-def with_fp8_layers(model: nn.Module, seen: Precision | None) -> Precision | None:
+def with_narrow_layers(model: nn.Module, seen: Precision | None) -> Precision | None:
     """Libraries run FP8 and FP4 inside kernels and tensor subclasses, so their layers must tell."""
     sizes: Counter[str | None] = Counter({None: 0})
     weights = structure.weights([model])

@@ -166,7 +166,7 @@ def weights(modules: Iterable[nn.Module]) -> Weights:
         m for m in stack.running_modules() if inside(m) is not None and unwrap(m) in modules
     ]
     for model in (*wrappers, *modules):
-        stored = sharding.whole_shapes(model)
+        stored = sharding.stored_matrices(model)
         for module in model.modules():
             if (flat := private.flat_parameter(module)) is not None:
                 flats[id(flat)] = flat
@@ -174,12 +174,11 @@ def weights(modules: Iterable[nn.Module]) -> Weights:
                 if private.is_flat(parameter):
                     flats[id(parameter)] = parameter
                 elif parameter is not None and not nn.parameter.is_lazy(parameter):
+                    # While it computes, FSDP2 may have put a plain local part in a DTensor's place.
+                    parameter = stored.get((id(module), name), parameter)
                     local = is_local_shard(parameter, module)
                     trainable, dtype = parameter.requires_grad, parameter.dtype
                     weight = Weight(_shape(parameter), trainable, id(parameter), local, dtype)
-                    # While it computes, FSDP2 may have put a plain local part in a DTensor's place.
-                    if (whole := stored.get((id(module), name), weight.shape)) != weight.shape:
-                        weight = weight._replace(shape=whole, local=False)
                     found.setdefault(id(module), {})[name] = weight
     for flat in flats.values():
         for owner, name, shape, index in private.flattened(flat):

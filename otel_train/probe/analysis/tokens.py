@@ -64,6 +64,10 @@ def token_shapes(site: Site, inputs: Inputs, embedded: list[Shape]) -> list[Shap
         found = next((t for t in inputs.tensors if t.dtype in _IDS and len(shape_of(t)) == 2), None)
         is_text = site.has_embedding or not has_floats
         return [ids_shape(found)] if is_text and found is not None else []
+    # Multi-token prediction may be given shifted copies of the ids, which share their positions.
+    positions = [shape_of(tensor) for name, tensor in inputs.found if name == "positions"]
+    if len(set(embedded)) == 1 and embedded[:1] == positions:
+        return embedded[:1]
     if len(embedded) > 1 or site.unnamed_embeddings:
         embedded = _that_were_given(embedded, site, inputs)
     if has_floats and not site.names_its_tokens and not any(map(is_integral, inputs.tensors)):

@@ -89,11 +89,11 @@ def gathered_parameters(units: Iterable[nn.Module]) -> Iterator[Tensor | None]:
                 yield from parameter.all_gather_outputs
 
 
-def whole_shapes(model: nn.Module) -> dict[tuple[int, str], tuple[int, ...]]:
-    """Of the parameters that FSDP2 stores, by the id of the owner and the name, at any time."""
+def stored_matrices(model: nn.Module) -> dict[tuple[int, str], Tensor]:
+    """As FSDP2 stores them, at any time, by the id of the owner and the name."""
     units = (module for module in model.modules() if is_fsdp_unit(module))
     return {
-        (id(owner), name): tuple(held.weight.shape)
+        (id(owner), name): held.weight
         for unit in units
         for held, places in _of_fsdp2(unit)
         for owner, name in places

@@ -17,6 +17,7 @@ from otel_train.probe.forwards.calls import Call
 from otel_train.probe.forwards.estimate import FlopEstimate, Method
 from otel_train.probe.forwards.substitutes import OWN_MASK, EndedCall, inferred_precision, spread
 from otel_train.probe.recorder import Recorder
+from otel_train.probe.running_trainers import read_token_flops
 
 MAX_UNSETTLED = 512
 MAX_TWIN_RUNS = 32
@@ -48,6 +49,7 @@ class FlopCounting:
         self._light_regions: dict[Any, bool] = {}
         # With the FLOPs given, a call is still looked at once if the peak needs its dtype.
         self._needs_flops = settings.flops_per_token is None
+        self._is_causal = settings.attention == "causal"
         self._needs_dtype = settings.peak_flops is None
 
     def new_estimate(self, call: Call, forget: Callable[[FlopEstimate], object]) -> FlopEstimate:
@@ -107,7 +109,7 @@ class FlopCounting:
             ended.seen = None
             estimate.fall_back(Method.TWIN, problem)
             return None
-        estimate.precision = precision.with_fp8_layers(module, counter.precision())
+        estimate.precision = precision.with_narrow_layers(module, counter.precision())
         if not self._needs_flops and estimate.precision is not None:
             estimate.fall_back(Method.NONE)
             return None
@@ -163,6 +165,9 @@ class FlopCounting:
 
     def _substitute(self, ended: EndedCall, estimate: FlopEstimate) -> Count:
         for method, count_by in ((Method.TWIN, _by_twin), (Method.FORMULA, _by_formula)):
+            # A trainer knows its own model better than the formula can guess it.
+            if estimate.method is method is Method.FORMULA and self._trainers_figure():
+                self._give_up(ended.call, estimate, estimate.reasons[-1])
             if estimate.method is not method:
                 continue
             try:
@@ -247,13 +252,23 @@ class FlopCounting:
             if counter is not None:
                 counter.unhook()
 
+    def _trainers_figure(self) -> float | None:
+        """It charges all of attention, and takes every weight to be trained."""
+        facts = self._recorder.facts.current
+        is_tuned = (facts.trainable_parameters or 0) < 0.99 * (facts.parameters or 0)
+        return None if is_tuned or self._is_causal else read_token_flops()
+
     def explain(self, site: Site, reason: str = _BYPASSED) -> None:
-        if self._needs_flops:
+        if not self._needs_flops:
+            return
+        cause = f"{type(site.module()).__name__} cannot be counted, as {reason}"
+        if (flops := self._trainers_figure()) is None:
             self._recorder.faults.unknown(
-                "flops",
-                f"No FLOPs or MFU: {type(site.module()).__name__} cannot be counted, as "
-                f"{reason}. Pass flops_per_token=.",
+                "flops", f"No FLOPs or MFU: {cause}. Pass flops_per_token=."
             )
+        else:
+            self._recorder.facts.learn(trainers_token_flops=flops)
+            self._recorder.faults.unknown("flops", f"FLOPs and MFU are the trainer's own: {cause}.")
 
 
 def _expected(call: Call, estimate: FlopEstimate, inputs: Inputs) -> Count | None:
@@ -268,7 +283,7 @@ def _by_twin(ended: EndedCall, estimate: FlopEstimate) -> Work:
     found = ended.run_twin()
     estimate.twin_runs += 1
     estimate.add(ended.sizes, found.path, found.work)
-    estimate.precision = precision.with_fp8_layers(ended.module, found.precision)
+    estimate.precision = precision.with_narrow_layers(ended.module, found.precision)
     return found.work
 
 

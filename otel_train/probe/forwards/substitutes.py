@@ -135,7 +135,9 @@ def inferred_precision(call: Call, ownership: Ownership) -> Precision | None:
     if (module := call.site.module()) is None:
         return None
     cast = precision.cast_by_fsdp(ownership.surroundings())
-    return precision.with_fp8_layers(module, precision.infer(module, _autocast(call, module), cast))
+    return precision.with_narrow_layers(
+        module, precision.infer(module, _autocast(call, module), cast)
+    )
 
 
 def _autocast(call: Call, module: nn.Module) -> Any:

@@ -42,7 +42,9 @@ def uncharged_head(sites: list[Site], sizes: set[int], tp: int) -> str | None:
     for name, part in (child for model in models for child in model.named_children()):
         weight: Any = getattr(part, "weight", None) if hasattr(part, "in_features") else None
         is_trained = isinstance(weight, nn.Parameter) and weight.grad is not None
-        if is_trained and weight.dim() > 1 and not {weight.numel(), weight.numel() // tp} & sizes:
+        # One with a single output may well be applied as a product of elements and a sum.
+        is_matrix = is_trained and weight.numel() > max(weight.shape, default=1)
+        if is_matrix and not {weight.numel(), weight.numel() // tp} & sizes:
             return name
     return None
 

@@ -6,7 +6,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -67,9 +67,9 @@ class Counter(TorchFunctionMode):
         self._matrices: set[int] = set()
         # The class of each attention layer that ran, by its id. None once its attention was seen.
         self._attention_layers: dict[int, str | None] = {}
-        # The call of a custom Function that was seen last, and what its name says that it costs.
-        self._function: tuple[str, int] | None = None
-        self._function_tallies = 0
+        # The running custom Function that was charged as one kernel, and its number of tallies.
+        self._kernel: FrameType | None = None
+        self._kernel_tallies = 0
         self._by_node: dict[Any, list[Tally]] = defaultdict(list)
         self._handles: list[Any] = []
         self._trains_without_grad = self._has_drawn = False
@@ -119,8 +119,12 @@ class Counter(TorchFunctionMode):
         if name in RULES and any(t.layout not in _DENSE for t in inputs):
             raise Uncountable(f"a {name} is sparse")
         is_in_known_kernel = hidden and self._see_function()
+        if not hidden:
+            self._kernel = None  # or its frame would keep its tensors
         if (rule := RULES.get(name)) is not None and result is not NotImplemented:
-            self._take_back_function(is_in_known_kernel)
+            if is_in_known_kernel:  # its products can be seen, and count in its place
+                del self.tallies[-self._kernel_tallies :]
+                self._kernel_tallies = 0
             products = list(rule(args, kwargs, result))
             if name == "flex_attention":
                 products = self._masked(products, args[1], args[4])
@@ -145,24 +149,18 @@ class Counter(TorchFunctionMode):
 
     def _see_function(self) -> bool:
         """Whether the custom Function that is running has been charged as one kernel."""
+        if self._kernel is not None and self._kernel in stack.frames():
+            return self._kernel_tallies > 0
         module, function = fused.whereabouts()
+        self._kernel = None
         if function is None or module is None:
             return False
-        # Each call of a Function makes one node, and its forward makes no other.
-        if (call := (function.name, private.next_node_number())) != self._function:
-            self._function, self._function_tallies = call, 0
-            if (known := kernels.products_of(function.name, function.arguments())) is None:
-                self.unknown_kernels.see_function(module, function)
-            else:
-                self._tally(function.name, known, None)
-                self._function_tallies = len(known)
-        return self._function_tallies > 0
-
-    def _take_back_function(self, was_charged: bool) -> None:
-        """It runs products that can be seen, and those count in its place."""
-        if was_charged:
-            del self.tallies[-self._function_tallies :]
-            self._function_tallies = 0
+        if (known := kernels.products_of(function.name, function.arguments())) is None:
+            self.unknown_kernels.see_function(module, function)
+            return False
+        self._tally(function.name, known, None)
+        self._kernel, self._kernel_tallies = function.frame, len(known)
+        return True
 
     def see_region(self, region: Region) -> None:
         """A compiled function is about to run, out of this mode's sight."""
@@ -279,7 +277,8 @@ class Counter(TorchFunctionMode):
         if product.is_by_head:
             return
         shards.see_product(cut, output)
-        self._matrices |= {private.base_of(t).numel() for t in (right, weight) if t is not None}
+        matrix = right if weight is None else weight  # it may be a slice of a larger parameter
+        self._matrices |= {matrix.numel(), private.base_of(matrix).numel()}
         if weight is not left and left.dim() > 1:
             tally.rows = self._rows = left.numel() // max(left.size(-1), 1)
             if self.first_rows is None and name == "linear":
@@ -301,6 +300,7 @@ class Counter(TorchFunctionMode):
     def check_output(self, model: nn.Module, output: Any) -> None:
         """Hold what was seen against the autograd graph that the call has left."""
         self.blind_spots.end()
+        self._kernel = None
         nodes = list(self.blind_spots.nodes_behind(tensor for _, tensor in tensors_in(output)))
         if self.failure is None and (name := self.blind_spots.product_among(nodes)):
             self.failure = f"it runs {name} in TorchScript or C++"

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from otel_train.probe.analysis import structure
+from otel_train.probe.analysis.flops.kernels import ATTENTION
 from otel_train.probe.analysis.flops.lineage import Lineage, tensors_among
 from otel_train.probe.compat import private, stack
 
-_HEAVY = re.compile(
-    r"attn|attention|flash|gemm|matmul|mm(\b|_)|linear|conv(?!er)|moe|scan|ssd|delta", re.I
-)
+_HEAVY = re.compile(r"gemm|matmul|mm(\b|_)|linear|conv(?!er)|moe|scan|ssd|delta", re.I)
 _LIGHT = re.compile(r"norm|rot|rope|pad|loss|permut", re.I)
 
 
@@ -55,7 +54,7 @@ class UnknownKernels:
         """For an operator from outside torch."""
         module, _ = whereabouts()
         if module is not None and self._is_heavy(name, arguments, module):
-            self._suspects.setdefault((id(module), ""), f"the operator {name} is not known")
+            self._suspects.setdefault((id(module), name), f"the operator {name} is not known")
 
     def see_function(self, module: nn.Module, function: Function) -> None:
         key = id(module), function.name
@@ -69,20 +68,20 @@ class UnknownKernels:
 
     def _is_heavy(self, name: str, arguments: Mapping[str, Any], module: nn.Module) -> bool:
         """By its name, or as it takes both a matrix of weights and data."""
-        if _HEAVY.search(name) and not _LIGHT.search(name):
+        if not _LIGHT.search(name) and (_HEAVY.search(name) or ATTENTION.search(name)):
             return True
-        if structure.is_embedding(module):
-            self._lineage.use(arguments.values())
-            return False
         tensors = [tensor for tensor in tensors_among(arguments.values()) if tensor.dim() > 1]
-        are_weights = {self._lineage.is_weight(t) for t in tensors if t.is_floating_point()}
-        takes_parameter = any(isinstance(private.base_of(t), nn.Parameter) for t in tensors)
-        return False in are_weights and takes_parameter
+        data = [t for t in tensors if t.is_floating_point() and not self._lineage.is_weight(t)]
+        matrices = [t for t in tensors if isinstance(private.base_of(t), nn.Parameter)]
+        # A weight with a value for each head and channel is applied element by element.
+        ends = {tensor.shape[-2:] for tensor in data if tensor.dim() > 3}
+        if structure.is_embedding(module) or all(matrix.shape in ends for matrix in matrices):
+            self._lineage.use(matrices)
+            return False
+        return bool(data)
 
     def hides_attention(self) -> bool:
-        return bool(
-            re.search("attn|attention|flash", (self.problem() or "").partition(" in ")[0], re.I)
-        )
+        return any(ATTENTION.search(name) for _, name in self._suspects.keys() - self._cleared)
 
     def problem(self) -> str | None:
         return next((why for key, why in self._suspects.items() if key not in self._cleared), None)

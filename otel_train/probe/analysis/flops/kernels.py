@@ -13,7 +13,7 @@ from otel_train.probe.compat import stack
 
 Arguments = Mapping[str, Any]
 
-_ATTENTION = re.compile(r"attn|attention|flash", re.I)
+ATTENTION = re.compile(r"attn(?!_gym)|attention|flash", re.I)
 # These attend to fewer keys than their sizes show, or to none.
 _OTHER_ATTENTION = re.compile(r"sparse|linear|lightning|nsa|block|chunk|recurrent|natten", re.I)
 _DELTA_RULE = re.compile(r"delta_?rule|gdn|kda", re.I)
@@ -31,7 +31,7 @@ def products_of(name: str, arguments: Arguments) -> list[Product] | None:
         return _delta_rule([tensor for tensor in floats if tensor.dim() > 2])
     # A table of whole numbers picks the keys or their blocks.
     picks_keys = any(t.dim() > 1 and not t.is_floating_point() for t in tensors)
-    if _ATTENTION.search(name) and not _OTHER_ATTENTION.search(name) and not picks_keys:
+    if ATTENTION.search(name) and not _OTHER_ATTENTION.search(name) and not picks_keys:
         return _attention([tensor for tensor in floats if tensor.dim() > 2], arguments)
     return None
 

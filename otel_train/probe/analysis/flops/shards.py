@@ -27,7 +27,7 @@ class Shards:
         self.heads_are_local = False
         # Some weight has said how it is split. If none does, a split by hand cannot be seen.
         self.are_declared = False
-        self._stored = sharding.whole_shapes(model) if live else {}
+        self._stored = sharding.stored_matrices(model) if live else {}
 
     def cut_of(self, weight: Tensor, sources: Collection[int], owner: nn.Module | None) -> Cut:
         """`sources` are the ids of the parameters that the weight was made from."""
@@ -35,10 +35,11 @@ class Shards:
             return WHOLE
         # torchtitan stores DTensors, and computes with their plain local parts.
         for name, local in private.parameter_table(owner).items():
-            if id(local) in sources and (whole := self._stored.get((id(owner), name))):
-                parts = round(whole[-2] * whole[-1] / (local.size(-2) * local.size(-1)))
+            whole = self._stored.get((id(owner), name))
+            if whole is not None and id(local) in sources:
+                parts = round(whole.size(-2) * whole.size(-1) / (local.size(-2) * local.size(-1)))
                 if parts > 1 or not structure.is_local_shard(local, owner):
-                    return Cut(parts, whole[-1] == local.size(-1))
+                    return Cut(parts, whole.size(-1) == local.size(-1))
         # Megatron hands its linear Function the parameter, and multiplies by a view of it.
         if not structure.is_local_shard(private.base_of(weight), owner):
             return WHOLE

@@ -29,6 +29,10 @@ class Trainer(NamedTuple):
     method: str
     steps_done: Callable[[Any], Any]
     total_steps: Callable[[Any], Any]
+    # Its own FLOPs for a token of the whole model, which stand in if ours cannot be counted.
+    token_flops: Callable[[Any], Any] | None = None
+    # A DeviceMesh with named axes that the model does not show, or None.
+    mesh: Callable[[Any], Any] | None = None
 
 
 class StageInput(NamedTuple):
@@ -48,6 +52,8 @@ class Library:
     # The releases that it supports. A test holds every file to declaring them.
     versions: Versions | None = None
     trainers: tuple[Trainer, ...] = ()
+    # The module and name of each function that makes an optimizer's state with a dummy step.
+    primers: tuple[tuple[str, str], ...] = ()
     # Its classes that add nothing to a model's work, and the attribute that holds the model.
     wrappers: Mapping[str, str] = field(default_factory=dict)
     # The model inside one of its own that does add work, as adapters do.

@@ -29,7 +29,7 @@ from otel_train.probe.layers.stats import LayerStats
 from otel_train.probe.ooms import Ooms
 from otel_train.probe.patching import Patcher
 from otel_train.probe.recorder import Recorder, ThreadState
-from otel_train.probe.trainer_progress import read_progress
+from otel_train.probe.running_trainers import add_axes, read_progress
 
 
 class Probe:
@@ -50,6 +50,7 @@ class Probe:
         self.discovery = Discovery(
             facts, faults, ownership.surroundings, layout, settings.loss_reduction
         )
+        self.discovery.evidence_providers.append(add_axes)
         self.optimizers = Optimizers(ownership, recorder.stage)
         self.sources: list[Source] = [CollectiveCounts(self.discovery)]
         self.devices = DeviceSelection(recorder, ownership, self.optimizers)

@@ -103,7 +103,12 @@ def _other(paces: list[Pace], run: RunEvidence) -> Iterator[Finding]:
         """Less what may lie in that phase and has another name."""
         named = pace.of_steps("gc_seconds") + pace.of_steps("recompile_seconds")
         own = pace.phases["other"] / pace.seconds
-        return own if own - named - pace.waited / pace.seconds >= _SHARES["other"] else 0.0
+        waited = pace.waited
+        if (outside := pace.profile.get("busy_outside_graphs_seconds")) is not None:
+            waited = max(pace.seconds - pace.phases["backward"] - outside, 0.0)  # less the replays
+        elif pace.busy is None and len(run.ranks) > 1:
+            return 0.0  # all of it may be a wait for another rank
+        return own if own - named - waited / pace.seconds >= _SHARES["other"] else 0.0
 
     for pace, who, amount, finding in _worst("other", paces, run, share):
         spend = verb(finding.ranks, "spends", "spend")

@@ -19,6 +19,6 @@ PATCH = Patch(
     "FLOPs or MFU, unless you pass flops_per_token=",
     hooks=_allow,
     also="during a few forwards only: a `TorchFunctionMode`, Dynamo's `_maybe_set_eval_frame`, "
-    "and the name `Exception` in `torch.nn.modules.module`; or one run of a compiled model's code "
-    "on fake tensors",
+    "and the name `Exception` in `torch.nn.modules.module`; and one run of compiled code on fake "
+    "tensors",
 )

@@ -22,9 +22,11 @@ from otel_train.probe.analysis.learning_rates import rule_for
 from otel_train.probe.analysis.optimizers import Known, Role
 from otel_train.probe.analysis.step_counts import has_uncounted_steps, step_counts
 from otel_train.probe.compat import private, stack
+from otel_train.probe.library import declared
 from otel_train.probe.like_importlib_bootstrap.wrappers import Listener, wrapped
 from otel_train.probe.probe import Probe
 
+_TORCH_PRIMERS = (("torch.distributed.checkpoint.state_dict", "_init_optim_state"),)
 # Makes a NamedTuple without its constructor, which is written in Python.
 _new_tuple = tuple.__new__
 
@@ -36,7 +38,7 @@ class OptimizerHooks:
         self._optimizers = probe.optimizers
         self._layers = probe.layers
         self._backwards = probe.forwards.backwards
-        # Whether torch.distributed.checkpoint is making an optimizer's state with a dummy step,
+        # Whether a checkpoint's loader is making an optimizer's state with a dummy step,
         # and the ids of the states that it has made.
         self._is_priming = False
         self._primed: set[int] = set()
@@ -199,19 +201,19 @@ def _install() -> Undo:
 
 _runs: Users[OptimizerHooks] = Users(_install)
 
+
+def _primer(module: str, path: str) -> Wrap:
+    hooks = OptimizerHooks
+    return Wrap(module, path, hooks.before_priming, hooks.after_priming, optional=True)
+
+
 PATCH = Patch(
     "optimizer",
     "learning rate or time in the optimizer, and no step unless you call run.step()",
     (
         Wrap("torch.optim.optimizer", "Optimizer.zero_grad", OptimizerHooks.zero_grad),
         Wrap("torch.nn.modules.module", "Module.zero_grad", OptimizerHooks.zero_grad),
-        Wrap(
-            "torch.distributed.checkpoint.state_dict",
-            "_init_optim_state",
-            OptimizerHooks.before_priming,
-            OptimizerHooks.after_priming,
-            optional=True,
-        ),
+        *(_primer(*name) for own in (_TORCH_PRIMERS, *declared("primers")) for name in own),
     ),
     OptimizerHooks,
     also="torch's global hooks before and after an optimizer's step",

@@ -128,6 +128,10 @@ def _stage_shape(site: Site, inputs: Inputs) -> tuple[Shape, bool] | None:
         return tuple(positions.shape), True
     if len(states.shape) != 3:
         return None
+    positions = inputs.named.get("positions")
+    if positions is not None and len(positions.shape) == 2:
+        # Sequence parallelism cuts the states, and leaves their positions whole.
+        site.sequence_shards = max(positions.shape[1] // states.shape[1], 1)
     if site.sequence_shards is None:
         module = site.module()
         is_whole = hasattr(states, "placements")

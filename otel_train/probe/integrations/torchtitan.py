@@ -5,14 +5,16 @@ The rest of torchtitan is plain torch: named meshes, FSDP2 with gradients summed
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
 from otel_train.core.patches import RAISED, Args, Kwargs, Patch, Wrap, argument
 from otel_train.core.versions import Versions
 from otel_train.probe.library import Library, Trainer
-from otel_train.probe.reporter import Reporter, evaluator, loader, trainer_loop
+from otel_train.probe.reporter import Reporter, evaluator, loader, saver, trainer_loop
 
 _LOSS = "torchtitan.components.loss"
 _TRAINER = "torchtitan.trainer"
@@ -20,12 +22,20 @@ _CHECKPOINTS = "torchtitan.components.checkpointer.base"
 # 0.4 has the first of each pair, and 0.3 the second.
 _METRICS = "torchtitan.observability.metrics", "torchtitan.components.metrics"
 _VALIDATORS = "torchtitan.components.validator", "torchtitan.components.validate"
+_OPTIMIZERS = "torchtitan.components.optim.utils", "torchtitan.components.optimizer.utils"
 _LOADERS = "Trainer.microbatch_generator", "Trainer.batch_generator"
 
 
 def _steps_done(trainer: Any) -> Any:
     """0.3 has no engine, and counts a step as it begins."""
     return trainer.engine.num_completed_steps if hasattr(trainer, "engine") else trainer.step - 1
+
+
+def _context_mesh(trainer: Any) -> Any:
+    """FSDP's mesh joins that axis to the data-parallel one."""
+    engine = getattr(trainer, "engine", None)
+    axes = trainer.parallel_dims if engine is None else engine.parallelism_context
+    return axes.get_optional_mesh("cp")
 
 
 def _before_chunks(report: Reporter, *_: Any) -> None:
@@ -37,20 +47,27 @@ def _after_chunks(report: Reporter, *_: Any) -> None:
     report.partial_losses(False)
 
 
-def _before_save(report: Reporter, args: Args, kwargs: Kwargs) -> bool | None:
-    """The trainer calls this after every step. A save first waits for the one before it."""
+def _before_save(report: Reporter, args: Args, kwargs: Kwargs) -> tuple[bool, Any] | None:
+    """The trainer calls this after every step."""
     step, is_last = argument(args, kwargs, 1, "curr_step"), argument(args, kwargs, 2, "last_step")
     is_due = getattr(args[0], "enable", True) and args[0]._should_save(step, bool(is_last))
-    return report.begin_checkpoint() if is_due else None
+    return (report.begin_checkpoint(), args[0]) if is_due else None
 
 
-def _before_staging_wait(report: Reporter, args: Args, kwargs: Kwargs) -> bool | None:
-    staging = getattr(args[0], "staging_future", None)
-    return None if staging is None or staging.done() else report.begin_checkpoint()
+def _after_save(report: Reporter, saving: tuple[bool, Any] | None, result: Any) -> None:
+    """If it is still being written in the background, torch's own saver tells when it is whole."""
+    if saving is not None:
+        begun, manager = saving
+        is_written = (future := getattr(manager, "save_future", None)) is None or future.done()
+        report.end_checkpoint(begun, result if is_written else RAISED)
 
 
-def _after_save(report: Reporter, begun: bool | None, _: Any) -> None:
-    """It may yet be written in the background. torch's own saver tells when it is whole."""
+def _before_wait(future: str, report: Reporter, args: Args, kwargs: Kwargs) -> bool | None:
+    awaited = getattr(args[0], future, None)
+    return None if awaited is None or awaited.done() else report.begin_checkpoint()
+
+
+def _after_wait(report: Reporter, begun: bool | None, _: Any) -> None:
     report.end_checkpoint(begun, RAISED)
 
 
@@ -82,35 +99,20 @@ def _before_validation_log(report: Reporter, args: Args, kwargs: Kwargs) -> None
         report.metrics({"validation_metrics/loss": loss, **_extra_metrics(args, kwargs, 3)})
 
 
-def _wraps() -> list[Wrap]:
-    wraps = [
-        Wrap(
-            _LOSS,
-            "ChunkedLossWrapper.__call__",
-            _before_chunks,
-            _after_chunks,
-            gives="loss under torchtitan",
-            withholds=("loss",),
-        ),
-        trainer_loop(_TRAINER, "Trainer.train"),
-        *(loader(_TRAINER, path, optional=True) for path in _LOADERS),
-        *(evaluator(module, "Validator.validate", optional=True) for module in _VALIDATORS),
-    ]
-    for method, before in (
-        ("save", _before_save),
-        ("maybe_wait_for_staging", _before_staging_wait),
-    ):
-        path, gives = (
-            f"BaseCheckpointManager.{method}",
-            "full count of checkpoint time under torchtitan",
-        )
-        wraps.append(
-            Wrap(_CHECKPOINTS, path, before, _after_save, gives=gives, withholds=("checkpoint",))
-        )
+def _wraps() -> Iterator[Wrap]:
+    chunks = "ChunkedLossWrapper.__call__", _before_chunks, _after_chunks
+    yield Wrap(_LOSS, *chunks, gives="loss under torchtitan", withholds=("loss",))
+    yield trainer_loop(_TRAINER, "Trainer.train")
+    yield from (loader(_TRAINER, path, optional=True) for path in _LOADERS)
+    yield from (evaluator(module, "Validator.validate", optional=True) for module in _VALIDATORS)
+    save = saver(_CHECKPOINTS, "BaseCheckpointManager.save")
+    yield replace(save, before=_before_save, after=_after_save)
+    for work, future in (("staging", "staging_future"), ("saving", "save_future")):
+        path, before = f"BaseCheckpointManager.maybe_wait_for_{work}", partial(_before_wait, future)
+        yield replace(save, path=path, before=before, after=_after_wait)
     for method, log in (("log", _before_log), ("log_validation", _before_validation_log)):
         path, gives = f"MetricsProcessor.{method}", f"scalar from torchtitan's {method}()"
-        wraps += (Wrap(module, path, log, optional=True, gives=gives) for module in _METRICS)
-    return wraps
+        yield from (Wrap(module, path, log, optional=True, gives=gives) for module in _METRICS)
 
 
 LIBRARY = Library(
@@ -122,7 +124,17 @@ LIBRARY = Library(
         withholds=("loss",),
         only_with=_LOSS,
     ),
-    trainers=(Trainer(_TRAINER, "train", _steps_done, attrgetter("config.training.steps")),),
+    trainers=(
+        Trainer(
+            _TRAINER,
+            "train",
+            _steps_done,
+            attrgetter("config.training.steps"),
+            attrgetter("metrics_processor.num_flops_per_token"),
+            _context_mesh,
+        ),
+    ),
+    primers=tuple((module, "init_optim_state") for module in _OPTIMIZERS),
     model_packages=("torchtitan",),
     versions=Versions("torchtitan", "0.3", "0.4"),
 )

@@ -1,13 +1,17 @@
-"""Reads the step and the target of the trainers that are on the calling thread's stack."""
+"""Reads what a trainer that is on the stack knows: its progress, its FLOPs and its axes."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from types import SimpleNamespace
+from typing import Any
 
 from otel_train.core import messages
 from otel_train.core.faults import Faults
-from otel_train.core.interruptions import pass_on_interruption
+from otel_train.core.interruptions import pass_on_interruption, tolerating
+from otel_train.probe.analysis.layout import meshes
+from otel_train.probe.analysis.layout.evidence import Evidence
 from otel_train.probe.compat import stack
 from otel_train.probe.library import Library, Trainer, libraries
 
@@ -19,16 +23,9 @@ def read_progress(
     faults: Faults, *, needs_step: bool, needs_target: bool
 ) -> tuple[int | None, int | None]:
     """The steps that are done, and the target. It says so if one that is needed has moved."""
-    known = {(t.module, t.method): (t, each) for each in libraries() for t in each.trainers}
     done = total = why_no_step = why_no_target = None
     # The outermost trainer has the last word.
-    for frame in stack.frames():
-        found = known.get((frame.f_globals.get("__name__", ""), frame.f_code.co_name))
-        if found is None:
-            continue
-        trainer, library = found
-        variables = frame.f_locals
-        running = variables["self"] if "self" in variables else SimpleNamespace(**variables)
+    for trainer, library, running in _running_trainers():
         try:
             done = int(trainer.steps_done(running))
         except _MOVED as error:
@@ -54,3 +51,30 @@ def _why_unread(trainer: Trainer, library: Library, error: Exception) -> str:
     remedy = library.versions.remedy() if library.versions else "Upgrade otel-train"
     cause = messages.describe(error)
     return f"this version of {trainer.module} keeps it elsewhere ({cause}). {remedy}"
+
+
+def read_token_flops() -> float | None:
+    """What a running trainer itself charges for a token."""
+    for trainer, _, running in _running_trainers():
+        with tolerating(*_MOVED):
+            if trainer.token_flops is not None and (flops := trainer.token_flops(running)) > 0:
+                return float(flops)
+    return None
+
+
+def add_axes(evidence: Evidence) -> None:
+    """What a running trainer knows of the layout."""
+    for trainer, _, running in _running_trainers():
+        with tolerating(*_MOVED):
+            if trainer.mesh is not None and (mesh := trainer.mesh(running)) is not None:
+                for name, ranks in meshes.axes_of(mesh):
+                    evidence.add_named(name, ranks)
+
+
+def _running_trainers() -> Iterator[tuple[Trainer, Library, Any]]:
+    """Innermost first, each with what its readers are given."""
+    known = {(t.module, t.method): (t, each) for each in libraries() for t in each.trainers}
+    for frame in stack.frames():
+        if found := known.get((frame.f_globals.get("__name__", ""), frame.f_code.co_name)):
+            names = frame.f_locals
+            yield *found, names["self"] if "self" in names else SimpleNamespace(**names)

@@ -2,7 +2,6 @@
 
 import ast
 import re
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -82,13 +81,6 @@ def test_lightning():
     (code,) = blocks("docs/guides/lightning.md")
     now = follow(code, {"module": Module(), "loader": torch.utils.data.DataLoader(ids(8), 2)})
     assert (now.steps, now.target_steps, now.tokens) == (3, 3, 192)
-
-
-def test_the_call_for_torchtitan_takes_a_list_of_parts():
-    *_, torchtitan = blocks("docs/guides/large-trainers.md")
-    follow(torchtitan, {"trainer": SimpleNamespace(model_parts=[model := Gpt()])})
-    train(model)
-    assert clean(otel_train.current()).tokens == 64
 
 
 @pytest.mark.parametrize("recipe", [ROLLOUTS, SAMPLING], ids=["rollouts", "sampling"])

@@ -57,6 +57,18 @@ def test_a_captured_step_counts_at_each_replay_and_not_as_it_is_captured(with_op
     assert now.flops == 5 * NET_FLOPS
 
 
+def test_a_replay_is_timed_on_its_own_stream_and_not_on_that_of_the_warm_up():
+    model, batch, graph = Net().cuda(), ids(), torch.cuda.CUDAGraph()
+    run = otel_train.instrument(model)
+    warm_up(model)
+    with torch.cuda.graph(graph):
+        train(model, 1, batch)
+        gpu_work(0.3)
+    for _ in range(5):
+        graph.replay()
+    assert settled(run).phase_seconds["backward"] > 0.9 * 5 * 0.3
+
+
 def test_a_graph_of_torch_accelerator_is_followed(monkeypatch):
     """This torch has that class only for other devices, so one over CUDA's bindings stands in."""
 

@@ -15,14 +15,14 @@ LAYOUTS = ("ddp", "fsdp1", "fsdp2", "hsdp", "tp", "dp_tp", "pp_dp")
 SLOW = [f"slow-{layout}-{place}" for layout in LAYOUTS for place in ("host", "gpu")]
 SLOW += [f"slow-{layout}-host" for layout in ("offload", "compiled_tp")]
 # Only the other ranks of its stage tell whether a stage is slow. Here each rank is a stage.
-BUSIEST = ["slow-pp-host", "slow-pp-gpu", "slow-gather-host"]
+BUSIEST = ["slow-pp-host", "slow-pp-gpu", "slow-gather-host", "slow-backend-gpu"]
 HEALTHY = [f"slow-{layout}-nowhere" for layout in ("ddp", "fsdp2")]
 FEW = ("slow-ddp-gpu", "slow-fsdp2-host", "slow-pp_dp-gpu", "slow-fsdp2-nowhere")
 
 
 @pytest.fixture(scope="module")
 def staged(request):
-    cases = [*selected_cases(request), "replay"]
+    cases = [*selected_cases(request), "replay-host", "replay-gpu"]
     return Staged(lambda cases: run_cases("cuda_troubles", 4, cases)[0], cases)
 
 
@@ -48,7 +48,14 @@ def test_a_healthy_run_accuses_nobody(staged, case):
     staged.check(case, assertions)
 
 
-def test_a_wait_inside_a_graph_leaves_no_busy_time_and_a_line_says_why(staged):
-    for rank in staged.results["replay"]:
-        assert (rank["steps"], rank["busy_seconds"]) == (4, None)
-        assert "CUDA graph" in rank["unknown"]["busy"]
+@pytest.mark.parametrize(("case", "blamed"), [("replay-host", (CULPRIT,)), ("replay-gpu", ())])
+def test_with_waits_in_a_graph_only_a_rank_that_is_slow_outside_it_is_named(staged, case, blamed):
+    def assertions(results):
+        verdict = diagnose([Snapshot(**rank) for rank in results])
+        assert verdict.ranks == blamed, [rank["busy_outside_graphs_seconds"] for rank in results]
+        assert ("outside its CUDA graph" in verdict.sentence) == bool(blamed)
+
+    for rank in staged.results[case]:
+        assert (rank["steps"], rank["busy_seconds"]) == (9, None)
+        assert "CUDA graph" in rank["info"]["busy"]
+    staged.check(case, assertions)

@@ -304,6 +304,12 @@ FAULTS = {
             "TrainStraggler", "the others wait for rank 3 on node-1 15% of the time.", **RANK_3
         ),
     ),
+    "a straggler outside its CUDA graph": (
+        lambda: healthy(in_graphs=True, busy_share=0.05).set(3, busy_share=0.2).wait(17),
+        warning(
+            "TrainStraggler", "the others wait for rank 3 on node-1 15% of the time.", **RANK_3
+        ),
+    ),
     "a slowdown of all ranks": (
         lambda: Story().wait(20).set(step_seconds=4).wait(12),
         warning("TrainThroughputDrop", "throughput is 50% below its usual value."),

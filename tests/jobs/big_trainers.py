@@ -1,4 +1,4 @@
-"""As much of nanotron, torchtitan and fairscale as runs on a CPU."""
+"""As much of nanotron and fairscale as runs on a CPU."""
 
 import contextlib
 import sys
@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import otel_train
 from tests.jobs import harness
-from tests.jobs.layouts import batch, finish, mesh_of, shard
+from tests.jobs.layouts import batch, finish
 
 STEPS = 3
 
@@ -99,48 +99,9 @@ def nanotron(name):
     return finish(run, loss=loss, norm=norm.item(), axes={"dp": dist.get_rank()})
 
 
-def torchtitan(name):
-    """Its chunked loss, gradient summing and clipping, around a model of ours."""
-    from torchtitan.components.loss import ChunkedLossWrapper
-    from torchtitan.distributed.fsdp import disable_fsdp_gradient_division
-    from torchtitan.distributed.utils import clip_grad_norm_
-
-    class Model(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.tok_embeddings = torch.nn.Embedding(256, 16)
-            self.blocks = torch.nn.ModuleList([torch.nn.Linear(16, 16, bias=False)])
-            self.lm_head = torch.nn.Linear(16, 256, bias=False)
-
-        def forward(self, tokens):
-            return self.blocks[0](self.tok_embeddings(tokens))
-
-    model, mesh = Model(), mesh_of(dp_shard=4)
-    torch.distributed.fsdp.fully_shard(model.lm_head, mesh=mesh)
-    disable_fsdp_gradient_division(shard(model, mesh))
-    for module in (model, model.lm_head, *model.blocks):
-        module.set_force_sum_reduction_for_comms(True)
-    chunked = ChunkedLossWrapper.Config(num_chunks=4).build()
-    chunked.set_lm_head(model.lm_head)
-    run, optimizer = (
-        otel_train.instrument([model], run_id=name),
-        torch.optim.SGD(model.parameters()),
-    )
-    for step in range(STEPS):
-        inputs, targets = (tensor.flatten() for tensor in batch(dist.get_rank(), step))
-        loss, _ = chunked(model(inputs), targets, torch.tensor(256))
-        loss.backward()
-        norm = clip_grad_norm_(list(model.parameters()), 0.1)
-        optimizer.step()
-        optimizer.zero_grad()
-    dist.all_reduce(total := loss.detach().clone())  # what torchtitan logs
-    return finish(run, mean_loss=total.item(), norm=norm.item(), axes={"dp": dist.get_rank()})
-
-
 CASES = {
     "fairscale": fairscale,
     "nanotron": nanotron,
-    "torchtitan": torchtitan,
 }
 
 if __name__ == "__main__":

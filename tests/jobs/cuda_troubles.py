@@ -82,6 +82,10 @@ def build(layout, after_layer):
 
     def forward_and_backward():
         model(batch).sum().backward()
+        if layout == "backend":  # as a library does that has no use for the process group
+            options = dist.AllreduceOptions()
+            options.asyncOp = False
+            dist.group.WORLD._get_backend(batch.device).allreduce([batch], options)
         if layout == "gather":
             dist.gather(batch, [ids() for _ in range(4)] if dist.get_rank() == 0 else None)
             dist.scatter(batch, [ids() for _ in range(4)] if dist.get_rank() == 0 else None)
@@ -110,7 +114,7 @@ def train(name):
             threading.Thread(target=lambda: (until_the_test_has_looked(), release_device())).start()
 
     model, forward_and_backward = build(layout, after_layer)
-    given = {"parallel": {"dp": dist.group.WORLD}} if layout == "gather" else {}
+    given = {"parallel": {"dp": dist.group.WORLD}} if layout in ("gather", "backend") else {}
     run, optimizer = otel_train.instrument(model, run_id=name, **given), sgd(model, foreach=False)
     loss = torch.zeros((), device="cuda")
     for step in range(9 if kind == "slow" else 5):
@@ -130,22 +134,27 @@ def train(name):
 
 
 def replay(name):
-    """A whole step in a graph, with its collective."""
+    """A whole step in a graph, with its collective. The culprit is slow before it, or in it."""
     model, batch, graph = Net().cuda(), ids(), torch.cuda.CUDAGraph()
-    optimizer = sgd(model)
+    optimizer, place = sgd(model), name.partition("-")[2] if dist.get_rank() == CULPRIT else None
     with otel_train.instrument(model, run_id=name, parallel={"dp": dist.group.WORLD}) as run:
         for capturing in (torch.cuda.stream(torch.cuda.Stream()), torch.cuda.graph(graph)):
             with capturing:
                 model(batch).sum().backward()
+                gpu_work(4 * LAYER_SECONDS + (DELAY_SECONDS if place == "gpu" else 0))
                 dist.all_reduce(model.head.weight.grad)
                 optimizer.step()
-        for _ in range(3):
+        for _ in range(8):
+            time.sleep(DELAY_SECONDS if place == "host" else 0)
             graph.replay()
-        torch.cuda.synchronize()
-    return {**vars(run.snapshot()), "unknown": run._faults.unknowns}
+            torch.cuda.synchronize()
+        running = vars(run.snapshot())
+    return running | {"info": run._faults.unknowns}
 
 
 if __name__ == "__main__":
     # With a device, torch makes the other groups by splitting the first.
     options = {"backend": "nccl", "device_id": own_device()}
-    harness.main(defaultdict(lambda: train, replay=replay), **options)
+    harness.main(
+        defaultdict(lambda: train, {"replay-host": replay, "replay-gpu": replay}), **options
+    )

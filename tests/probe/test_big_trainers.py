@@ -10,7 +10,6 @@ from tests.support.processes import run_cases
 CASES = {
     "fairscale": (3 * 2 * 64, 6 * 2 * 16 * 64),
     "nanotron": (3 * 4 * 2 * 64, 6 * 16 * 256),
-    "torchtitan": (3 * 4 * 64, 6 * 16 * (16 + 256)),
 }
 
 
@@ -23,16 +22,13 @@ def results():
 @pytest.mark.parametrize("case", CASES)
 def test_the_one_call_agrees_with_the_library(results, case):
     if case not in results:
-        pytest.skip(f"{case} is not installed; .ci/run shows how")
+        pytest.skip(f"{case} is not installed")
     snapshots = [own["snapshot"] for own in results[case]]
     for own, now in zip(results[case], snapshots, strict=True):
         assert (now["steps"], sum(now["errors"].values())) == (3, 0)
         assert {axis: int(now["labels"][f"{axis}_rank"]) for axis in own["axes"]} == own["axes"]
         assert now["grad_norm"] == pytest.approx(own.get("norm"))
-        if "mean_loss" in own:
-            assert sum(s["loss"] for s in snapshots) / 4 == pytest.approx(own["mean_loss"])
-        else:
-            assert now["loss"] == pytest.approx(own["loss"])
+        assert now["loss"] == pytest.approx(own["loss"])
     tokens, token_flops = CASES[case]
     assert sum(now["tokens"] for now in snapshots) == tokens
     assert sum(now["flops"] for now in snapshots) == tokens * token_flops

@@ -37,6 +37,7 @@ class Rank:
     frozen: bool = False
     step_seconds: float = 2.0
     busy_share: float = 0.7
+    in_graphs: bool = False  # its collectives are, so it is busy only outside them
     data_share: float = 0.02
     skipped_share: float = 0.0
     loss_factor: float = 1.0
@@ -130,7 +131,8 @@ class Rank:
             last_idle_time=self.published_at if self.held_in == "idle" else None,
             phase=(self.held_in or "backward") if self.state == "running" else None,
             phase_seconds=dict(self.phases),
-            busy_seconds=self.busy,
+            busy_seconds=None if self.in_graphs else self.busy,
+            busy_outside_graphs_seconds=self.busy if self.in_graphs else None,
             collectives=40 * steps + 5 - self.collectives_behind,
             gc_seconds=steps * 1e-3,
             loss=loss * self._wobble(0.02) if finite else None,

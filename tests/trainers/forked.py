@@ -17,6 +17,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+import torch._dynamo  # which would keep the made-up answers below
 
 from tests.support.ports import free_port
 
@@ -62,7 +63,8 @@ if __name__ == "__main__":
     plan = json.loads(Path(sys.argv[1]).read_text())
     # Trainers ask about the card as they are imported. CUDA, once asked, would forbid a fork.
     card = SimpleNamespace(name="NVIDIA H100", major=9, minor=0)
-    answers = {"is_available": lambda: True, "get_device_properties": lambda *_: card}
+    has_card = os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+    answers = {"is_available": lambda: has_card, "get_device_properties": lambda *_: card}
     with mock.patch.multiple(torch.cuda, **answers):
         for module in plan["imports"]:
             importlib.import_module(module)

@@ -4,22 +4,23 @@ With CUDA_VISIBLE_DEVICES empty the ranks are CPU ranks, whose values are real. 
 on the stand-in.
 """
 
-import json
+import functools
 import os
-import random
 import types
-from pathlib import Path
 
 os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="disabled", TOKENIZERS_PARALLELISM="false")
 
-import tokenizers
 import torch
+from torch import Tensor
+from torch._subclasses import FakeTensorMode
 from torch.distributed import fsdp
 from torch.nn import attention
-from torch.nn.attention import flex_attention
+from torch.nn.attention import flex_attention, varlen
+from torch.utils._pytree import tree_map_only
 
 ON_CPU = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
 _kernels = torch.library.Library("aten", "IMPL")
+_gyms_kernels = torch.library.Library("attn_gym", "IMPL")
 
 
 def _attend(q, k, v, *_, **__):
@@ -32,12 +33,28 @@ def _attend_backward(_, q, k, v, *__, **___):
     return tuple(map(torch.zeros_like, (q, k, v)))
 
 
+@functools.wraps(fsdp.fully_shard)
 def _shard_with_sums(modules, shard=fsdp.fully_shard, **options):
     """gloo has no scaled sum."""
     result = shard(modules, **options)
     for module in modules if isinstance(modules, list) else [modules]:
         module.set_force_sum_reduction_for_comms(True)
     return result
+
+
+def _all_to_all(outputs, inputs, group=None, async_op=False):
+    """gloo takes lists only if all their tensors have one size."""
+    sizes = [[len(tensor) for tensor in tensors] for tensors in (outputs, inputs)]
+    received = torch.cat(outputs)
+    torch.distributed.all_to_all_single(received, torch.cat(inputs), *sizes, group=group)
+    for output, part in zip(outputs, received.split(sizes[0]), strict=True):
+        output.copy_(part)
+
+
+def _varlen_attn(*args, attend=varlen.varlen_attn, **kwargs):
+    """Only FlashAttention 4 has a gradient for the log-sums, which GPT-OSS's sinks use."""
+    result = attend(*args, **kwargs)
+    return (result[0], result[1].detach()) if isinstance(result, tuple) else result
 
 
 def _make_the_cpu_a_device():
@@ -51,32 +68,44 @@ def _make_the_cpu_a_device():
     )
     _kernels.impl("_flash_attention_forward", _attend, "CPU")
     _kernels.impl("_flash_attention_backward", _attend_backward, "CPU")
-    fsdp.fully_shard = _shard_with_sums
+    fsdp.fully_shard, torch.distributed.all_to_all = _shard_with_sums, _all_to_all
     flex_attention._validate_device = lambda *_: None
-    os.environ["LOCAL_RANK"] = "0"
+
+
+def _leave_out_gyms_kernels():
+    """attn-gym's operators give only their shapes. Compiling their kernels would take minutes."""
+
+    def shapes_of(operator, *args, **kwargs):
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            fakes = operator(*args, **kwargs)
+        return tree_map_only(Tensor, lambda t: torch.zeros(t.shape, dtype=t.dtype).cuda(), fakes)
+
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith("attn_gym::"):
+            operator = torch._library.utils.lookup_op(name)
+            _gyms_kernels.impl(
+                operator, functools.partial(shapes_of, operator), "CUDA", allow_override=True
+            )
+
+
+def prepare_rank():
     from torchtitan.distributed import utils
 
-    utils.set_pg_timeouts = lambda *_, **__: None
-
-
-def write_assets(folder, words_in_a_document):
-    """A made-up vocabulary and text, where torchtitan's debug recipes look for theirs."""
-    words, draw = [f"w{number}" for number in range(200)], random.Random(0)
-    vocabulary = {word: index for index, word in enumerate(["<s>", "</s>", *words])}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<s>"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    assets = Path(folder, "tests", "assets")
-    for name in ("tokenizer", "c4_test"):
-        (assets / name).mkdir(parents=True)
-    tokenizer.save(str(assets / "tokenizer" / "tokenizer.json"))
-    special = {"bos_token": "<s>", "eos_token": "</s>"}
-    (assets / "tokenizer" / "tokenizer_config.json").write_text(json.dumps(special))
-    count = 160_000 // words_in_a_document
-    texts = (" ".join(draw.choices(words, k=words_in_a_document)) for _ in range(count))
-    lines = (json.dumps({"text": text}) + "\n" for text in texts)
-    (assets / "c4_test" / "data.json").write_text("".join(lines))
+    torch.set_num_threads(1)
+    if ON_CPU:
+        os.environ["LOCAL_RANK"] = "0"
+        utils.set_pg_timeouts = lambda *_, **__: None
+    else:
+        torch.nn.init._no_grad_trunc_normal_ = lambda tensor, *_, **__: (
+            tensor
+        )  # it draws until they fit
+        _leave_out_gyms_kernels()
 
 
 attention.activate_flash_attention_impl = lambda *_, **__: None
+varlen.varlen_attn = _varlen_attn
 if ON_CPU:
     _make_the_cpu_a_device()
+else:
+    os.environ["HOSTMATH_SMALL"] = "2048"  # which covers a value for each token
+    import tests.cuda.standin.hostmath  # noqa: F401

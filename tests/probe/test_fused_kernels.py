@@ -203,6 +203,21 @@ def test_a_compiled_function_in_an_eager_model_is_compiled_once_and_counted(acti
     assert len(graphs) == 1
 
 
+def test_a_compiled_function_that_closes_over_a_module_leaves_no_trace_in_it():
+    torch.compiler.reset()
+    model = Decoder()
+    (block := model.layers[0]).register_buffer("calls", torch.zeros(()))
+
+    def activate(gate, up):
+        block.calls = block.calls + 1
+        return swiglu(gate, up)
+
+    block.activate = torch.compile(activate, backend="eager")
+    flops, _ = counted(model)
+    assert (type(block.calls), block.calls.item()) == (torch.Tensor, 3)
+    assert flops == WEIGHT_FLOPS + 12 * WIDTH * LENGTH
+
+
 def test_the_scripts_own_modes_keep_their_order_around_a_compiled_function():
     torch.compiler.reset()
     compiled, model = torch.compile(swiglu, backend="eager"), Decoder()

@@ -131,3 +131,21 @@ def test_a_matrix_that_is_only_added_is_no_hidden_product():
     run = otel_train.instrument(model := Beside(lambda x, table: x + table[:4].tanh()))
     train(model, 1, lambda: torch.ones(4, 16))
     assert clean(run).flops == 4 * 4 * 16 * 16
+
+
+class Dequantise(torch.autograd.Function):
+    """A kernel fills its result, which so shows no sign of having come from the weight."""
+
+    @staticmethod
+    def forward(ctx, weight):
+        return torch.ones(weight.shape)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+def test_a_weight_that_a_kernel_prepares_for_a_plain_product_is_counted():
+    run = otel_train.instrument(model := Beside(lambda x, weight: x @ Dequantise.apply(weight)))
+    train(model, 1, lambda: torch.ones(4, 16))
+    assert clean(run).flops == (4 + 6) * 4 * 16 * 16

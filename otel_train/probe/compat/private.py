@@ -227,6 +227,10 @@ def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
 def child_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 

@@ -155,7 +155,9 @@ class Counter(TorchFunctionMode):
         self._kernel = None
         if function is None or module is None:
             return False
-        if (known := kernels.products_of(function.name, function.arguments())) is None:
+        # What it does with a weight is either charged, or found to be of unknown cost.
+        self._lineage.use((arguments := function.arguments()).values())
+        if (known := kernels.products_of(function.name, arguments)) is None:
             self.unknown_kernels.see_function(module, function)
             return False
         self._tally(function.name, known, None)
@@ -266,18 +268,21 @@ class Counter(TorchFunctionMode):
             tally.rows = self._rows
             tally.is_per_key, tally.packed_queries = product.is_per_key, product.packed_queries
             return
-        cut = WHOLE
-        if weight is not None:
-            cut = shards.cut_of(weight, self._lineage.sources(weight), module)
-            if (expert := self._experts.get(id(module))) is not None:
-                tally.is_expert = True
-                tally.routed = experts.routed_cost(expert, weight, cut.parts)
+        # A weight that has come through a custom Function, as in `to_local`, is not known for one.
+        matrix = right if weight is None else weight
+        cut = (
+            WHOLE
+            if weight is None
+            else shards.cut_of(weight, self._lineage.sources(weight), module)
+        )
+        if (expert := self._experts.get(id(module))) is not None and matrix.dim() > 1:
+            tally.is_expert, tally.routed = True, experts.routed_cost(expert, matrix, cut.parts)
         is_local = shards.heads_are_local if product.is_by_head else cut.parts != 1
         tally.term = Term(local=is_local and is_plain, convolution="conv" in name)
         if product.is_by_head:
             return
         shards.see_product(cut, output)
-        matrix = right if weight is None else weight  # it may be a slice of a larger parameter
+        # It may be a slice of a larger parameter.
         self._matrices |= {matrix.numel(), private.base_of(matrix).numel()}
         if weight is not left and left.dim() > 1:
             tally.rows = self._rows = left.numel() // max(left.size(-1), 1)

@@ -180,18 +180,20 @@ def count(module: nn.Module, args: Args, kwargs: Kwargs, batch: Batch, setting: 
 
 def runs_no_product(region: Region, setting: Setting) -> bool:
     """Whether a compiled function is known to hold nothing that would count."""
-    given = (*region.args, *region.kwargs.values())
-    modules = [value for value in given if isinstance(value, nn.Module)]
+    modules = [value for value in region.args if isinstance(value, nn.Module)]
+    others = [value for value in region.args if not isinstance(value, nn.Module)]
+    # Only the modules among its arguments get twins. It could write fake tensors into another.
+    if outside.reaches_a_module([region.function, *others, *region.kwargs.values()]):
+        return False
     device = setting.device or torch.device("cpu")
     counter, roots = Counter(nn.Module(), live=False), [region.function, *modules]
     with tolerating(Exception), _faked(roots, device, setting):
         builder = _Builder(modules, device, None)
         args, kwargs = map_tensors((region.args, region.kwargs), builder.tensor)
         args = [builder.module(a) if isinstance(a, nn.Module) else a for a in args]
-        if all(not isinstance(value, nn.Module) for value in kwargs.values()):
-            with counter:
-                region.function(*args, **kwargs)
-            return not counter.tallies and counter.problem() is None
+        with counter:
+            region.function(*args, **kwargs)
+        return not counter.tallies and counter.problem() is None
     return False
 
 

@@ -18,6 +18,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from otel_train.probe.compat import private
+
 # Their code keeps nothing of a forward's outside the model.
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "transformers", "peft", "otel_train"}
 _NAMESPACES = ("SimpleNamespace", "Namespace")
@@ -37,6 +39,11 @@ def put_back(roots: Iterable[Any]) -> Iterator[None]:
     finally:
         for restore in saved.restorers:
             restore()
+
+
+def reaches_a_module(roots: Iterable[Any]) -> bool:
+    """Whether these functions and objects lead to a live module, as a closure may."""
+    return any(issubclass(type(value), nn.Module) for value in _Saved(roots).seen.values())
 
 
 def decides_at_random(model: nn.Module) -> bool:
@@ -69,19 +76,19 @@ def _contents(container: Any) -> list[Any]:
 class _Saved:
     def __init__(self, roots: Iterable[Any]) -> None:
         self.restorers: list[Callable[[], None]] = []
-        self._seen: dict[int, Any] = {}
+        self.seen: dict[int, Any] = {}
         self._owners: list[Any] = []
         # The attributes that the code met so far reads, and those that it sets.
         self._read = {"forward", "__call__"}
         self._written: set[str] = set()
         self.codes: list[CodeType] = []
         waiting: list[Any] = list(roots)
-        while waiting and len(self._seen) < _MAX_OBJECTS:
+        while waiting and len(self.seen) < _MAX_OBJECTS:
             for value in waiting:
-                self._seen[id(value)] = value
+                self.seen[id(value)] = value
             found = [other for value in waiting for other in self._look_into(value)]
             found += [v for o in self._owners for _, v in self._attributes(o, self._read)]
-            waiting = list({id(v): v for v in found if id(v) not in self._seen}.values())
+            waiting = list({id(v): v for v in found if id(v) not in self.seen}.values())
         for owner in self._owners:
             write = type.__setattr__ if isinstance(owner, type) else object.__setattr__
             for name, _ in self._attributes(owner, self._written):
@@ -106,6 +113,8 @@ class _Saved:
         if issubclass(kind, type):
             self._owners += [] if _is_library(value.__module__) else [value]
             return list(value.__bases__)
+        if issubclass(kind, nn.Module):  # a closure may lead to the live one, and not to its twin
+            self._look_into_container(private.buffer_table(value))
         if issubclass(kind, ModuleType):
             is_open = not _is_library(vars(value).get("__name__"))
         else:

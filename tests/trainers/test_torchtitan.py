@@ -46,7 +46,7 @@ ON_STANDIN = {
     "kimi_k3": Case("kimi_k3", "kimi_k3_debugmodel", FLEX, **HYBRID),
     "qwen3_5": Case("qwen3_5", "qwen35_debugmodel", **HYBRID),
     "qwen3_6": Case("qwen3_6", "qwen36_debugmodel", **HYBRID),
-    "qwen3_8_moe": Case("qwen3_8", "qwen38_debugmodel_moe", **HYBRID),
+    "qwen3_8": Case("qwen3_8", "qwen38_debugmodel", **HYBRID),
 }
 
 
@@ -170,7 +170,7 @@ def test_on_cpu_ranks_our_figures_are_torchtitans(node, subtests, route, names):
     ("route", "names"),
     [
         ("run", "graphs inductor qwen3_5"),
-        slow("run", "muse_spark kimi_k2 kimi_k3 qwen3_6 qwen3_8_moe"),
+        slow("run", "muse_spark kimi_k2 kimi_k3 qwen3_6 qwen3_8"),
         slow("instrument", " ".join(ON_STANDIN)),
     ],
 )

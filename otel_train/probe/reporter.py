@@ -168,7 +168,7 @@ class Reporter:
         if "busy" not in facts.current.withheld:
             facts.withhold("busy")
             cause = f"the waits for other ranks inside {where} cannot be timed"
-            self._recorder.faults.unknown("busy", f"No busy time, and so no straggler: {cause}.")
+            self._recorder.faults.unknown("busy", f"No busy time: {cause}. No straggler is named.")
 
     def lift_hooks(self, *_: Any) -> ExitStack:
         return self._probe.forwards.sites.lift()

@@ -65,7 +65,7 @@ def test_device_properties_and_graphs_have_what_we_use():
 )
 def test_the_allocator_backend_and_rocm(monkeypatch, backend, hip, uuid, ooms):
     asked = []
-    card = types.SimpleNamespace(name="card", total_memory=1, uuid="1234")
+    card = types.SimpleNamespace(name="card", total_memory=1, uuid="1234", multi_processor_count=1)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
     monkeypatch.setattr(torch.cuda.memory, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.version, "hip", hip)

@@ -61,8 +61,11 @@ def pytest_ignore_collect(collection_path, config):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """The longest files go first, so that no worker is left alone with one at the end."""
+    if os.environ.get("FEW_CASES"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in _LONG)
     for item in items:
         if item.path.is_relative_to(_CUDA):

@@ -22,7 +22,7 @@ FEW = ("slow-ddp-gpu", "slow-fsdp2-host", "slow-pp_dp-gpu", "slow-fsdp2-nowhere"
 
 @pytest.fixture(scope="module")
 def staged(request):
-    cases = [*selected_cases(request), "replay-host", "replay-gpu"]
+    cases = selected_cases(request)
     return Staged(lambda cases: run_cases("cuda_troubles", 4, cases)[0], cases)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 
 def slow_except(few, cases):
-    """`scripts/test-trainers` runs only the `few` by default. `scripts/test-cuda` runs them all."""
+    """CI runs only the `few`."""
     return [case if case in few else pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 

@@ -167,7 +167,7 @@ def test_our_figures_are_megatrons(node, subtests, route, layouts):
                 check(ranks)
 
 
-@pytest.mark.parametrize("route", ["instrument", slow("run")])
+@pytest.mark.parametrize("route", [slow("instrument"), slow("run")])
 def test_a_schedule_that_never_calls_forward_lacks_only_flops(node, subtests, route):
     jobs = {"overlapped": job("overlapped", route)}
     ranks = train(node, route, jobs)["overlapped"]

@@ -150,6 +150,10 @@ class Reporter:
         if begun is not None:
             self._probe.end_phase("checkpoint", begun, result is not RAISED)
 
+    def end_unwritten(self, begun: bool | None, _: Any) -> None:
+        """For checkpoint time that leaves no whole checkpoint, as in staging an async save."""
+        self.end_checkpoint(begun, RAISED)
+
     def begin_data(self, *_: Any) -> bool:
         return self._probe.begin_data()
 

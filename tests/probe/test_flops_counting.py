@@ -12,6 +12,7 @@ from otel_train.probe.analysis import changes
 from otel_train.probe.analysis.flops import fake_run, watch
 from otel_train.probe.forwards import plans
 from tests.support.counting import count_by
+from tests.support.kernels import FusedSparseAttention
 from tests.support.marks import needs_torchscript
 from tests.support.models import (
     Gpt,
@@ -113,18 +114,6 @@ def test_four_bit_weights_count_at_their_full_size(monkeypatch, compiled):
     run = otel_train.instrument(model)
     train(model, 2)
     assert (clean(run).token_flops, clean(run).parameters) == (424_960, 115_008 + 2048)
-
-
-class FusedSparseAttention(torch.autograd.Function):
-    """It runs no torch product, and its arguments do not show what it costs."""
-
-    @staticmethod
-    def forward(ctx, query, key, value):
-        return value.clone()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad, grad, grad
 
 
 def fuse_attention(monkeypatch):

@@ -3,9 +3,13 @@
 import pytest
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def slow_except(few, cases):
     """CI runs only the `few`."""
-    return [case if case in few else pytest.param(case, marks=pytest.mark.slow) for case in cases]
+    return [case if case in few else slow(case) for case in cases]
 
 
 def selected_cases(request):

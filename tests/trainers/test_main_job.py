@@ -5,6 +5,7 @@ import json
 import pytest
 from pytest import approx
 
+from tests.support.cases import slow
 from tests.support.processes import eventually
 from tests.trainers.titan_cases import HERE, Case, run_cases, write_assets
 
@@ -22,7 +23,7 @@ def forked(node, case):
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("launch", [forked, pytest.param(under_torchrun, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("launch", [forked, slow(under_torchrun)])
 def test_promql_gives_torchtitans_own_figures_with_each_ranks_labels(node, launch):
     prometheus = node.prometheus()
     launch(node, Case(dp=2, pp=2, tp=2))

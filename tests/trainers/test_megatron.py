@@ -6,6 +6,7 @@ from statistics import fmean
 import pytest
 from pytest import approx
 
+from tests.support.cases import slow
 from tests.support.manual import blocks
 from tests.support.processes import ROOT
 from tests.support.run_logs import tensorboard_scalars
@@ -142,10 +143,6 @@ def check_scalars(ranks):
 
 
 CHECKS = (check_progress, check_values, check_sizes, check_times, check_scalars)
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from statistics import fmean
 import pytest
 from pytest import approx
 
+from tests.support.cases import slow
 from tests.support.incidents import why
 from tests.support.manual import blocks
 from tests.support.processes import ROOT
@@ -143,10 +144,6 @@ def compare(subtests, cases, results, checks):
         for check in checks:
             with subtests.test(f"{name}: {check.__name__}"):
                 check(cases[name], ranks)
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.timeout(1200)

@@ -29,6 +29,7 @@ from torchtitan.observability.metrics import BaseLogger
 from torchtitan.trainer import Trainer
 from torchtitan_recipes.tests.models.llama3 import llama3_debugmodel
 
+from tests.support.kernels import FusedSparseAttention
 from tests.trainers.titan_cases import Case
 
 CASE, RANK = Case(**json.loads(sys.argv[1])), int(os.environ["RANK"])
@@ -91,18 +92,6 @@ def slow_batches(loader, iterate=GrainDataLoader.__iter__):
         yield batch
 
 
-class SparseAttention(torch.autograd.Function):
-    """A fused kernel whose cost its arguments do not show."""
-
-    @staticmethod
-    def forward(ctx, q, k, v):
-        return v.clone()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad, grad, grad
-
-
 def slow_disk(*args, finish=FileSystemWriter.finish, **kwargs):
     time.sleep(CASE.save_seconds)
     return finish(*args, **kwargs)
@@ -135,7 +124,7 @@ if __name__ == "__main__":
     Trainer.train = train_and_record
     GrainDataLoader.__iter__, FileSystemWriter.finish = slow_batches, slow_disk
     if CASE.unknown_kernel:
-        attention.attention.varlen_attn = lambda *args, **_: SparseAttention.apply(*args[:3])
+        attention.attention.varlen_attn = lambda *args, **_: FusedSparseAttention.apply(*args[:3])
     titan_rig.prepare_rank()
     if CASE.compiler is None:
         torch.compiler.set_stance("force_eager")

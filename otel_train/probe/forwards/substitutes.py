@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -56,26 +58,28 @@ class EndedCall:
         call, batch = self.call, spread(self.batch, self._recorder)
         if (call.site.sequence_shards or 1) > 1:
             raise Uncountable("it is given only a part of each sequence")
-        # It may reach live modules, whose hooks must then do nothing.
-        state = self._recorder.threads.state
-        muted, state.muted = state.muted, True
         try:
-            found = fake_run.count(self.module, call.args, call.kwargs, batch, self._setting())
+            with self._muted():
+                found = fake_run.count(self.module, call.args, call.kwargs, batch, self._setting())
         except fake_run.Failed as failed:
             self.seen = failed.counter
             raise
-        finally:
-            state.muted = muted
         self.seen = found.counter
         if self.has_unread_mask():
             raise Uncountable(OWN_MASK)
         return found
 
     def runs_no_product(self, region: Region) -> bool:
+        with self._muted():
+            return fake_run.runs_no_product(region, self._setting())
+
+    @contextmanager
+    def _muted(self) -> Iterator[None]:
+        """A run on fake tensors may reach live modules, whose hooks must then do nothing."""
         state = self._recorder.threads.state
         muted, state.muted = state.muted, True
         try:
-            return fake_run.runs_no_product(region, self._setting())
+            yield
         finally:
             state.muted = muted
 

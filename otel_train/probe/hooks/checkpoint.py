@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import io
-from typing import Any
 
 from torch import Tensor
 
-from otel_train.core.patches import RAISED, Args, Kwargs, Patch, Wrap, argument
+from otel_train.core.patches import Args, Kwargs, Patch, Wrap, argument
 from otel_train.probe.reporter import Reporter, saver
 
 _DISTRIBUTED = "torch.distributed.checkpoint.state_dict_saver"
@@ -21,18 +20,19 @@ def _before_save(report: Reporter, args: Args, kwargs: Kwargs) -> bool | None:
     return report.begin_checkpoint()
 
 
-def _after_staging(report: Reporter, begun: bool | None, _: Any) -> None:
-    """Only the staging of an asynchronous save holds training up. It is written later."""
-    report.end_checkpoint(begun, RAISED)
-
-
 PATCH = Patch(
     "checkpoint",
     "time in torch's checkpoints, which then counts as step time, unless you use run.phase",
     (
         Wrap("torch.serialization", "save", _before_save, Reporter.end_checkpoint),
         saver(_DISTRIBUTED, "_save_state_dict"),
-        Wrap(_DISTRIBUTED, "async_save", Reporter.begin_checkpoint, _after_staging, optional=True),
+        Wrap(
+            _DISTRIBUTED,
+            "async_save",
+            Reporter.begin_checkpoint,
+            Reporter.end_unwritten,
+            optional=True,
+        ),
     ),
     Reporter,
     withholds=("checkpoint",),

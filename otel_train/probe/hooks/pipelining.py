@@ -109,11 +109,11 @@ class PipelineHooks:
     def before_eval(self, args: Args, kwargs: Kwargs) -> bool:
         """A schedule's eval leaves gradients on, and the stages in whatever mode they were in."""
         self._evaluating = True
-        return self._probe.recorder.begin("eval", hold=True)
+        return self._report.begin_eval()
 
-    def after_eval(self, begun: bool, _: Any) -> None:
+    def after_eval(self, begun: bool, result: Any) -> None:
         self._evaluating = False
-        self._probe.end_phase("eval", begun, True)
+        self._report.end_eval(begun, result)
 
 
 def _stage_shape(site: Site, inputs: Inputs) -> tuple[Shape, bool] | None:

@@ -1,4 +1,4 @@
-"""DeepEP exchanges experts' tokens in kernels of its own. Written from its source; never run."""
+"""DeepEP exchanges experts' tokens in kernels of its own. Only an imitation of it has run."""
 
 from __future__ import annotations
 
@@ -41,5 +41,5 @@ LIBRARY = Library(
         withholds=("busy",),
         only_with="deep_ep",
     ),
-    versions=Versions("deep_ep", "1.0", "2.0"),
+    versions=Versions("deep_ep", "1.0", "2.1"),
 )

@@ -67,10 +67,6 @@ def _before_wait(future: str, report: Reporter, args: Args, kwargs: Kwargs) -> b
     return None if awaited is None or awaited.done() else report.begin_checkpoint()
 
 
-def _after_wait(report: Reporter, begun: bool | None, _: Any) -> None:
-    report.end_checkpoint(begun, RAISED)
-
-
 def _extra_metrics(args: Args, kwargs: Kwargs, position: int) -> dict[str, Any]:
     """Such as the balancing losses, and without what we report ourselves."""
     extra: Mapping[str, Any] = argument(args, kwargs, position, "extra_metrics") or {}
@@ -109,7 +105,7 @@ def _wraps() -> Iterator[Wrap]:
     yield replace(save, before=_before_save, after=_after_save)
     for work, future in (("staging", "staging_future"), ("saving", "save_future")):
         path, before = f"BaseCheckpointManager.maybe_wait_for_{work}", partial(_before_wait, future)
-        yield replace(save, path=path, before=before, after=_after_wait)
+        yield replace(save, path=path, before=before, after=Reporter.end_unwritten)
     for method, log in (("log", _before_log), ("log_validation", _before_validation_log)):
         path, gives = f"MetricsProcessor.{method}", f"scalar from torchtitan's {method}()"
         yield from (Wrap(module, path, log, optional=True, gives=gives) for module in _METRICS)

@@ -3,6 +3,7 @@
 import pytest
 from pytest import approx
 
+from tests.support.cases import slow
 from tests.trainers.forked_jobs import Job, run_jobs
 
 LENGTH = 32
@@ -45,7 +46,7 @@ def check(ranks):
     assert flops == approx(own["samples"] * 6 * own["row_macs"], rel=0.01)
 
 
-@pytest.mark.parametrize("route", ["run", pytest.param("instrument", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("route", ["run", slow("instrument")])
 def test_our_figures_are_deepspeeds(node, subtests, route):
     for name, ranks in train(node, route).items():
         with subtests.test(name):

@@ -34,7 +34,7 @@ class PipelineHooks:
 
     def _mute(self, muted: bool) -> None:
         if self._running:
-            self._probe.recorder.threads.state.muted = muted
+            self._report.mute_forwards(muted)
 
     def before_step(self, args: Args, kwargs: Kwargs) -> bool:
         schedule = args[0]

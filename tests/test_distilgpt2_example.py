@@ -29,7 +29,9 @@ def test_two_ranks_under_torchrun_reach_a_real_prometheus(node):
     sizes = [f"--steps={STEPS}", f"--batch-size={ROWS}", f"--length={LENGTH}"]
     sizes += ["--eval-every=2", f"--output={node.directory / 'model'}"]
 
-    job = node.torchrun(RANKS, EXAMPLE, ROOT / "LICENSE", *sizes, OTEL_TRAIN_PEAK_FLOPS=PEAK)
+    job = node.torchrun(
+        RANKS, EXAMPLE, ROOT / "LICENSE", *sizes, fresh=True, OTEL_TRAIN_PEAK_FLOPS=PEAK
+    )
     live = node.scrape_when(lambda scrape: scrape.by_rank("train_loss") or job.poll(), 300)
     job.finish()
     eventually(lambda: query('sum(train_run_state{state="finished"})') == {None: RANKS})

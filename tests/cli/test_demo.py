@@ -32,7 +32,7 @@ RULES = rules.filled(
     ],
 )
 def test_each_fault_is_named_and_alerted_and_ctrl_c_stops_every_rank(node, fault, words, alert):
-    demo = node.python(*DEMO, f"--fault={fault}", "--steps=100000")
+    demo = node.launcher(*DEMO, f"--fault={fault}", "--steps=100000")
     prometheus = node.prometheus(rules=RULES)
     demo.wait_for(words)
     assert next(line for line in demo.out.splitlines() if words in line).startswith("Rank 1 on ")
@@ -45,7 +45,7 @@ def test_each_fault_is_named_and_alerted_and_ctrl_c_stops_every_rank(node, fault
 
 def test_an_oom_fails_its_rank_and_reaches_a_real_prometheus(node):
     query = node.prometheus(rules=RULES)
-    demo = node.python(*DEMO, "--fault=oom").finish()
+    demo = node.launcher(*DEMO, "--fault=oom").finish()
     assert "failed after running out of memory" in demo.out.partition("Rank 1 on ")[2]
     eventually(lambda: query("train_device_ooms_total") == {"1": 1})
     assert query('train_run_state{state="failed",rank="1"}') == {"1": 1}
@@ -62,12 +62,12 @@ def test_an_oom_fails_its_rank_and_reaches_a_real_prometheus(node):
     ],
 )
 def test_the_demo_ends_with_what_why_says(node, fault, words):
-    demo = node.python(*DEMO, f"--fault={fault}", "--steps=24").finish()
+    demo = node.launcher(*DEMO, f"--fault={fault}", "--steps=24").finish()
     assert re.search(words, demo.out.partition("$ otel-train why")[2]), demo.out
 
 
 def test_a_healthy_demo_fires_no_alert_while_it_runs_or_once_it_is_stopped(node):
-    demo = node.python(*DEMO, "--steps=100000")
+    demo = node.launcher(*DEMO, "--steps=100000")
     query = node.prometheus(rules=RULES)
     # For longer than a window and the longest wait together, at 4 s between the trends.
     eventually(lambda: query("count_over_time(run:train_busy_time:max_excess[1h]) > 4"))
@@ -77,6 +77,6 @@ def test_a_healthy_demo_fires_no_alert_while_it_runs_or_once_it_is_stopped(node)
 
 
 def test_pipeline_and_tensor_parallelism(node):
-    demo = node.python(*DEMO, "--dp=1", "--pp=2", "--tp=2", "--steps=4").finish()
+    demo = node.launcher(*DEMO, "--dp=1", "--pp=2", "--tp=2", "--steps=4").finish()
     assert "(dp 1, pp 2, tp 2)" in demo.err
     assert sum(node.scrape().by_rank("train_tokens_total").values()) == 4 * 8 * 64

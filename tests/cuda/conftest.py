@@ -63,6 +63,6 @@ def script(node):
     """Starts a script that can use tests.support.cuda's names."""
 
     def start(source, *arguments, **variables):
-        return node.python(node.write(source, prelude=cuda.PRELUDE), *arguments, **variables)
+        return node.forked(node.write(source, prelude=cuda.PRELUDE), *arguments, **variables)
 
     return start

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.standin
 
 def test_a_llama_under_fsdp2_in_a_real_prometheus(node, contexts):
     prometheus = node.prometheus()
-    node.torchrun(2, job.__file__, node.directory).finish()
+    node.torchrun(2, job.__file__, node.directory, fresh=True).finish()
     eventually(lambda: len(prometheus('train_run_state{state="finished"} == 1')) == 2)
     own = [json.loads((node.directory / f"{rank}.json").read_text()) for rank in range(2)]
 

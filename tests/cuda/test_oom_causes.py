@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import json
 import re
+import sys
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import otel_train
 from otel_train.cli import main
 from tests.support.cuda import standin
 from tests.support.memory import ROWS, WIDTH, Stack, steps
+from tests.support.processes import fresh_node
 from tests.support.run_logs import strict_rows
 
 pytestmark = pytest.mark.standin
@@ -111,7 +113,7 @@ WORDS = {
 }
 
 
-def stage(cause, folder, *, caught=False):
+def run_out(cause, folder, caught):
     model = Stack(width=16 * WIDTH if cause == "optimizer" else WIDTH)
     optimizer = torch.optim.SGD(model.parameters())
     with (
@@ -121,6 +123,12 @@ def stage(cause, folder, *, caught=False):
         with contextlib.suppress(torch.OutOfMemoryError if caught else ()):
             CAUSES[cause](model, optimizer)
         steps(model, optimizer)
+
+
+def stage(cause, folder, *, caught=False):
+    """In a process of its own, since earlier tests leave memory behind, as in a graph's pool."""
+    with fresh_node() as node:
+        node.forked(__file__, cause, folder, caught).finish()
     [oom] = [row for row in strict_rows(folder / "r" / "rank-0.jsonl") if row.get("kind") == "oom"]
     return oom
 
@@ -163,3 +171,7 @@ def test_a_request_from_outside_the_allocator_is_not_put_down_to_fragmentation(t
     ]
     assert oom["evidence"]["verdict"] == verdict
     assert oom["evidence"]["part_bytes"][verdict] == pytest.approx(14 * GIB, rel=0.05)
+
+
+if __name__ == "__main__":
+    run_out(*sys.argv[1:3], caught=sys.argv[3] == "True")

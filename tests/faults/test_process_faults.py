@@ -46,7 +46,7 @@ if __name__ == "__main__":
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_workers_export_nothing_hold_no_socket_or_lock_and_change_no_weight(node):
-    job = node.python(node.write(WORKERS, prelude=""), node.directory / "logs").finish()
+    job = node.forked(node.write(WORKERS, prelude=""), node.directory / "logs").finish()
     plain, forked, spawned = json.loads(job.out)
     assert plain == forked == spawned
     scrape = node.scrape()

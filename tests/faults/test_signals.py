@@ -47,13 +47,13 @@ RANDOM_MOMENTS = """
         for trial in range(600):
             kind = KINDS[trial % len(KINDS)]
             raised.clear()
-            torch.set_grad_enabled(True)  # an interrupted optimizer may leave it off
             try:
                 signal.setitimer(signal.ITIMER_REAL, moments.uniform(0.0005, 0.006))
                 while not raised:
                     epoch(run)
             except BaseException as error:
                 arrived += error is raised[-1]
+            torch.set_grad_enabled(True)  # an interrupted optimizer may leave it off
         return arrived
     epoch(None)
     plain = arrivals(None)
@@ -61,7 +61,6 @@ RANDOM_MOMENTS = """
     for _ in range(10):
         epoch(run)
     ours = arrivals(run)
-    torch.set_grad_enabled(True)
     epoch(run)
     before = run.snapshot().steps
     epoch(run)

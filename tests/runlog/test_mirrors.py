@@ -47,7 +47,7 @@ def printed(process):
 
 def test_the_log_tensorboard_and_wandb_hold_the_scripts_losses_across_a_kill(node, monkeypatch):
     here, script = node.directory, node.write(RESUMABLE)
-    killed = node.python(script, 1, 30, cwd=here, **NO_TELEMETRY).wait_for("\n30 ")
+    killed = node.forked(script, 1, 30, cwd=here, **NO_TELEMETRY).wait_for("\n30 ")
     stepped_at, log = time.monotonic(), here / "logs/r/rank-0.jsonl"
     eventually(lambda: list(here.rglob("otel-train-config.json")))
     time.sleep(max(stepped_at + 2 - time.monotonic(), 1))
@@ -57,7 +57,7 @@ def test_the_log_tensorboard_and_wandb_hold_the_scripts_losses_across_a_kill(nod
     eventually(lambda: any(r.HasField("exit") for r in wandb_records(here / "wandb")), 30)
     with log.open("a") as file:
         file.write('{"type":"step","created_at":"20')
-    resumed = node.python(script, 21, 42, cwd=here, **NO_TELEMETRY).finish()
+    resumed = node.forked(script, 21, 42, cwd=here, **NO_TELEMETRY).finish()
     assert "Training goes on" not in resumed.err and "offline-run" in resumed.err
 
     losses = printed(killed) | printed(resumed)

@@ -84,7 +84,7 @@ def test_the_commit_is_that_of_the_scripts_repository_and_variables_turn_the_log
         subprocess.run([*git, *command], check=True, capture_output=True)
     variables = {"LOG_DIR": "logs", "RUN_ID": "r", "TAGS": "a, b", "CONSOLE": "1", "LOG_EVERY": 2}
     variables = {f"OTEL_TRAIN_{name}": value for name, value in variables.items()}
-    assert "step 2 |" in node.python(script, cwd=node.directory, **variables).finish().err
+    assert "step 2 |" in node.forked(script, cwd=node.directory, **variables).finish().err
     (opening,) = rows_of(node.directory / "logs", "run")
     head = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
     assert (opening["git_commit"], opening["tags"]) == (head, ["a", "b"])

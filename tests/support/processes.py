@@ -1,6 +1,7 @@
 """Real processes for tests: scripts, torchrun, the endpoint and Prometheus."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -17,6 +18,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support import forks
 from tests.support.ports import free_port
 
 ROOT = Path(__file__).parents[2]
@@ -87,13 +89,28 @@ class Scrape:
         }
 
 
-class Process(subprocess.Popen):
-    """Its output goes to files, so that it can be read while the process runs."""
+def _environment(variables):
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    env = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    env |= {"GLOO_SOCKET_IFNAME": loopback, **variables}
+    return {name: str(value) for name, value in env.items() if value is not None}
 
-    def __init__(self, command, folder, env, **options):
+
+@functools.cache
+def _fork_server():
+    return forks.start_server(env := _environment({}), forks.TORCH), env
+
+
+class Process:
+    """A `Popen` or a `Fork`. Its output goes to files, so that it can be read while it runs."""
+
+    def __init__(self, popen, command, folder, **options):
         self._paths = [Path(tempfile.mkstemp(dir=folder)[1]) for _ in range(2)]
         with self._paths[0].open("wb") as out, self._paths[1].open("wb") as err:
-            super().__init__(list(map(str, command)), stdout=out, stderr=err, env=env, **options)
+            self._process = popen(command, stdout=out, stderr=err, **options)
+
+    def __getattr__(self, name):
+        return getattr(self._process, name)
 
     @property
     def out(self):
@@ -193,16 +210,27 @@ class Node:
 
         return eventually(lambda: next(filter(None, published()), None))
 
-    def start(self, *command, cwd=None, **variables):
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        env = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
-        env |= {"GLOO_SOCKET_IFNAME": loopback, **variables}
-        env = {name: str(value) for name, value in env.items() if value is not None}
-        self._processes.append(Process(command, self.directory, env, cwd=cwd))
+    def start(self, *command, cwd=None, fork=None, **variables):
+        """`fork` holds the options of a `Fork`, which is made where it changes nothing."""
+        command, env, popen = list(map(str, command)), _environment(variables), subprocess.Popen
+        if fork is not None:
+            server, usual_env = _fork_server()
+            if forks.can_fork(command, env, usual_env):
+                popen = functools.partial(forks.Fork, server, **fork)
+        self._processes.append(Process(popen, command, self.directory, env=env, cwd=cwd))
         return self._processes[-1]
 
     def python(self, *arguments, **variables):
+        """A fresh interpreter."""
         return self.start(sys.executable, *arguments, **variables)
+
+    def forked(self, *arguments, **variables):
+        """An interpreter that has imported torch already."""
+        return self.python(*arguments, fork={}, **variables)
+
+    def launcher(self, *arguments, **variables):
+        """As `forked`, for torchrun or the demo, whose ranks are forked too."""
+        return self.python(*arguments, fork={"forks_ranks": True}, **variables)
 
     def write(self, source, name="train.py", prelude=PRELUDE):
         path = Path(tempfile.mkdtemp(dir=self.directory)) / name
@@ -211,14 +239,14 @@ class Node:
 
     def script(self, source, *arguments, **variables):
         """Run `source`, which can use PRELUDE's model and train()."""
-        return self.python(self.write(source), *arguments, **variables)
+        return self.forked(self.write(source), *arguments, **variables)
 
-    def torchrun(self, ranks, *arguments, **variables):
+    def torchrun(self, ranks, *arguments, fresh=False, **variables):
         address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
         launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address]
         if "CUDA_STANDIN" in os.environ:  # a card for each rank
             variables.setdefault("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(ranks))))
-        return self.python(*launcher, *arguments, **variables)
+        return (self.python if fresh else self.launcher)(*launcher, *arguments, **variables)
 
     def prometheus(self, *others, rules=None, seconds=1):
         """Start a Prometheus that scrapes this node and `others`. `rules` is a file's text."""

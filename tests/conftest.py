@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -6,6 +7,7 @@ import torch
 
 import otel_train
 from otel_train.core import known_secrets
+from tests.support import restaging
 from tests.support.processes import ROOT, fresh_node
 
 torch.set_num_threads(1)
@@ -53,6 +55,17 @@ def node(monkeypatch):
             run.close()
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imported libraries stay to the end, so no collection of garbage need go through them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_ignore_collect(collection_path, config):
     """The CUDA tests need a device, and import less than the others do."""
     if config.option.markexpr == "gpu":
@@ -88,7 +101,17 @@ def _no_skips_in_ci(report):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
-    return _no_skips_in_ci((yield))
+    report = yield
+    report.restagings, restaging.reasons = restaging.reasons, []
+    return _no_skips_in_ci(report)
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = (report for alike in terminalreporter.stats.values() for report in alike)
+    lines = [f"{r.nodeid}: {why}" for r in reports for why in getattr(r, "restagings", ())]
+    if lines:
+        terminalreporter.section("staged again")
+        terminalreporter.line("\n".join(lines))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -33,14 +33,11 @@ def test_the_slow_rank_is_first_in_busy_time_and_is_named(staged, case):
         assert verdict.sentence.startswith(f"Rank 2 on {ranks[2].labels['host']} is slow")
         assert ("waits for data" in verdict.sentence) == case.endswith("data")
 
-    staged.check(case, assertions)
+    staged.check_accusation(case, assertions)
 
 
 @pytest.mark.parametrize("case", HEALTHY)
 def test_a_healthy_run_or_a_heavier_last_stage_accuses_nobody(staged, case):
-    def assertions(ranks):
-        busy = [snapshot.busy_seconds for snapshot in ranks]
-        assert diagnose(ranks).healthy, busy
-        assert "pp" not in case or min(busy[2:]) > 1.3 * max(busy[:2])
-
-    staged.check(case, assertions)
+    busy = [snapshot.busy_seconds for snapshot in staged.results[case]]
+    assert diagnose(staged.results[case]).healthy, busy
+    assert "pp" not in case or min(busy[2:]) > 1.3 * max(busy[:2])

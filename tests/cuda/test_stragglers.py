@@ -36,16 +36,13 @@ def test_waiting_for_the_slow_rank_is_no_busy_time(staged, case):
             assert diagnose(ranks).ranks == (CULPRIT,), busy
 
     assert not any(count for rank in staged.results[case] for count in rank["errors"].values())
-    staged.check(case, assertions)
+    staged.check_accusation(case, assertions)
 
 
 @pytest.mark.parametrize("case", slow_except(FEW, HEALTHY))
 def test_a_healthy_run_accuses_nobody(staged, case):
-    def assertions(results):
-        ranks = [Snapshot(**rank) for rank in results]
-        assert diagnose(ranks).healthy, [snapshot.busy_seconds for snapshot in ranks]
-
-    staged.check(case, assertions)
+    ranks = [Snapshot(**rank) for rank in staged.results[case]]
+    assert diagnose(ranks).healthy, [snapshot.busy_seconds for snapshot in ranks]
 
 
 @pytest.mark.parametrize(("case", "blamed"), [("replay-host", (CULPRIT,)), ("replay-gpu", ())])
@@ -58,4 +55,7 @@ def test_with_waits_in_a_graph_only_a_rank_that_is_slow_outside_it_is_named(stag
     for rank in staged.results[case]:
         assert (rank["steps"], rank["busy_seconds"]) == (9, None)
         assert "CUDA graph" in rank["info"]["busy"]
-    staged.check(case, assertions)
+    if blamed:
+        staged.check_accusation(case, assertions)
+    else:
+        assertions(staged.results[case])

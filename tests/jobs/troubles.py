@@ -75,7 +75,8 @@ def train(name):
 
     trouble("start")
     loader = iter(run.track(batches()))
-    for step in range(21 if kind == "slow" else 5):
+    # A healthy case has one try, so it runs for long enough to even out a busy machine's noise.
+    for step in range(5 if kind == "hang" else 41 if place == "nowhere" else 21):
         inputs, targets = next(loader)
         if layout != "pp":
             next_byte_loss(model(inputs), targets).backward()

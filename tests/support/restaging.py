@@ -1,9 +1,15 @@
-"""Cases that are judged by measured times. A burst of other work on the machine really changes
-those times, so a case that fails is run again by itself. A fault of ours fails each time.
+"""Cases in which a slow rank is to be named, which are judged by measured times.
+
+A burst of other work on the machine can hide the slow rank, so such a case is run again by itself
+if it fails, and pytest's summary says so. A fault of ours fails each time. A case that expects no
+accusation has one try, since a false accusation that comes only now and then is a fault too.
 """
 
 # For all the cases together, so that a fault of ours that fails many is not waited for.
 _RESTAGINGS = 5
+
+# Why the running test has staged its case again. conftest.py moves these into its report.
+reasons = []
 
 
 class Staged:
@@ -13,11 +19,13 @@ class Staged:
         self._stage, self._left = stage, _RESTAGINGS
         self.results = stage(cases)
 
-    def check(self, case, assertions):
+    def check_accusation(self, case, assertions):
+        results = self.results[case]
         while self._left:
             try:
-                return assertions(self.results[case])
-            except AssertionError:
+                return assertions(results)
+            except AssertionError as error:
+                reasons.append(str(error).partition("\n")[0])
                 self._left -= 1
-                self.results |= self._stage([case])
-        return assertions(self.results[case])
+                results = self._stage([case])[case]
+        return assertions(results)

@@ -66,18 +66,27 @@ def function(model, **options):
     return torch.compile(plain(model), **options)
 
 
+def small_gpt():
+    """Tracing takes a second for each layer, so only the ways that need two have them."""
+    return Gpt(layers=1)
+
+
+def small_llama():
+    return model_t(num_hidden_layers=1)
+
+
 WAYS = {
     "whole": (Gpt, whole),
-    "whole, Llama": (model_t, whole),
+    "whole, Llama": (small_llama, whole),
     "whole, Sequential": (sequential, whole),
-    "in place": (Gpt, in_place),
+    "in place": (small_gpt, in_place),
     "blocks in place": (Gpt, blocks_in_place),
     "blocks replaced": (Gpt, blocks_replaced),
     "an inner function": (Gpt, inner_function),
-    "forward and loss": (Gpt, function),
-    "forward and loss, Llama": (model_t, function),
-    "forward alone": (Gpt, lambda model, **options: plain(torch.compile(model.forward, **options))),
-    "checkpoint": (Gpt, checkpointed),
+    "forward and loss": (small_gpt, function),
+    "forward and loss, Llama": (small_llama, function),
+    "forward alone": (small_gpt, lambda model, **options: whole(model.forward, **options)),
+    "checkpoint": (small_gpt, checkpointed),
 }
 
 
@@ -100,9 +109,8 @@ def outcome(build, loop, when, backend="eager"):
     return (compiled, losses, weights), *runs
 
 
-@pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize("way", WAYS)
-def test_a_compiled_model_with_two_forwards_for_each_backward(way, when):
+def test_a_compiled_model_with_two_forwards_for_each_backward(subtests, way):
     build, compile_it = WAYS[way]
 
     def loop(model, backend, compiled):
@@ -120,15 +128,18 @@ def test_a_compiled_model_with_two_forwards_for_each_backward(way, when):
         return losses
 
     (expected,) = outcome(build, loop, None)
-    found, run = outcome(build, loop, when)
-    assert found == expected
-    if way == "checkpoint":
-        needs_torch("2.10", "counting inside a compiled checkpoint()")
-    now = clean(run)
-    assert (now.steps, now.tokens, now.samples) == (7, 4 * sum(LENGTHS), 28)
-    assert now.loss == expected[1][-1]
     flops = sum(2 * torch_flops(build(), ids(2, length)) for length in LENGTHS)
-    assert now.flops == pytest.approx(flops, rel=0.001)
+    for when in ("before", "after"):
+        with subtests.test(when):
+            found, run = outcome(build, loop, when)
+            run.close()
+            assert found == expected
+            if way == "checkpoint":
+                needs_torch("2.10", "counting inside a compiled checkpoint()")
+            now = clean(run)
+            assert (now.steps, now.tokens, now.samples) == (7, 4 * sum(LENGTHS), 28)
+            assert now.loss == expected[1][-1]
+            assert now.flops == pytest.approx(flops, rel=0.001)
 
 
 @pytest.mark.parametrize("part", ["optimizer", "step"])
@@ -156,13 +167,13 @@ def test_a_compiled_optimizer_or_a_whole_compiled_step(part):
         norms.append(results[-1][1].item())
         return [loss.item() for loss, _ in results]
 
-    (expected,) = outcome(lambda: Gpt(layers=1), loop, None)
-    found, run = outcome(lambda: Gpt(layers=1), loop, "before")
+    (expected,) = outcome(small_gpt, loop, None)
+    found, run = outcome(small_gpt, loop, "before")
     assert found == expected
     now = clean(run)
     assert (now.steps, now.tokens, now.loss) == (5, 320, expected[1][-1])
     assert (now.grad_norm, now.learning_rates) == (norms[0], {"0": 0.25})
-    assert now.flops == 5 * torch_flops(Gpt(layers=1), ids())
+    assert now.flops == 5 * torch_flops(small_gpt(), ids())
 
 
 def test_inductor_gives_the_same_results_and_log_causes_no_break():
@@ -217,7 +228,7 @@ def test_compiled_autograd():
             optimizer.zero_grad()
         return [loss.item() for loss in losses]
 
-    (expected,) = outcome(lambda: Gpt(layers=1), loop, None, "aot_eager")
-    found, run = outcome(lambda: Gpt(layers=1), loop, "before", "aot_eager")
+    (expected,) = outcome(small_gpt, loop, None, "aot_eager")
+    found, run = outcome(small_gpt, loop, "before", "aot_eager")
     assert found == expected
     assert (clean(run).steps, clean(run).tokens, clean(run).loss) == (5, 320, expected[1][-1])

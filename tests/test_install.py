@@ -1,6 +1,7 @@
 """The package as a user gets it, away from this checkout."""
 
 import os
+import re
 import shutil
 import site
 import subprocess
@@ -12,6 +13,12 @@ import pytest
 
 from otel_train.cli import files
 from tests.support.processes import ROOT, program
+
+
+def number(text):
+    """As the demo prints it: 1,234 or 5.6G or 7.8%."""
+    unit = {"%": 0.01, "M": 1e6, "G": 1e9, "T": 1e12}.get(text[-1], 1)
+    return float(re.sub(r"[^\d.]", "", text)) * unit
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -51,7 +58,12 @@ def test_the_demo_runs_once_installed(node, tmp_path, source):
     assert (packages / "otel_train" / "py.typed").exists()
     assert f"Endpoint: http://localhost:{node.port}/metrics" in demo.out
     assert "passes that as peak_flops" in demo.out
-    step, loss, _, _, mfu, tokens = demo.out.split("\n\nDone")[0].splitlines()[-1].split()
+    step, loss, rate, flops, mfu, tokens = demo.out.split("\n\nDone")[0].splitlines()[-1].split()
     assert (step, tokens) == ("20/20", "20,480")  # 2 ranks x 20 steps x 8 rows x 64 bytes
-    assert 0 < float(loss) < 4.5  # it has learned: a guess among 256 bytes scores 5.55
-    assert 0 < float(mfu.rstrip("%")) < 200
+    # It has learned, but not the text by heart. A guess among 256 bytes scores 5.55.
+    assert 1.5 < float(loss) < 4.5
+    # Four layers of 12 x 128 x 128 weights, a head of 128 x 256, and attention over rows of 64.
+    per_token = 6 * (4 * 12 * 128**2 + 128 * 256) + 12 * 4 * 128 * 64
+    assert number(flops) == pytest.approx(number(rate) * per_token, rel=0.01)
+    peak = number(re.search(r"matrices at (.*?)FLOP/s", demo.out)[1])
+    assert number(mfu) == pytest.approx(number(flops) / 2 / peak, rel=0.011, abs=0.002)

@@ -155,7 +155,8 @@ def test_with_an_unknown_dtype_there_is_no_mfu_and_one_line_says_so(capfd):
     with otel_train.instrument(model, flops_per_token=1e6) as run:
         train(model, 3, call=compiled(model))
     now = settled(run)
-    assert (now.flops > 0, now.mfu, now.peak_flops, now.info.get("dtype")) == (True, *[None] * 3)
+    assert now.flops == 3 * 6 * 32 * 1e6
+    assert (now.mfu, now.peak_flops, now.info.get("dtype")) == (None, None, None)
     assert "the dtype that the matmuls run in" in capfd.readouterr().err
 
 
@@ -165,7 +166,8 @@ def test_an_unknown_card_gives_no_mfu_and_one_line_on_peak_flops(script):
         with otel_train.instrument(model := Net().cuda()) as run:
             train(model, 3)
         now = run.snapshot()
-        assert (now.mfu, now.peak_flops, now.flops_per_second > 0) == (None, None, True)
+        assert (now.mfu, now.peak_flops) == (None, None)
+        assert abs(now.flops_per_second * now.step_seconds / NET_FLOPS - 1) < 1e-6
     """
     job = script(source, STANDIN_NAME="NVIDIA GeForce GTX 1080").finish()
     assert job.err.count("peak_flops") == 1

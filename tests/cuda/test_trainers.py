@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.jobs import cuda_trainers
+from tests.support.cuda import mfu_of
 from tests.support.processes import fresh_node
 
 pytestmark = pytest.mark.standin
@@ -30,5 +31,7 @@ def results():
 def test_we_add_no_sync(results, name):
     plain, ours = (result[name] for result in results)
     assert ours["syncs"] <= plain["syncs"] > 0
-    assert (ours["steps"], ours["tokens"] > 0, ours["mfu"] > 0) == (cuda_trainers.STEPS, True, True)
+    rows = {"Hugging Face": 4, "Lightning": 2}.get(name, 6)
+    assert (ours["steps"], ours["tokens"]) == (cuda_trainers.STEPS, cuda_trainers.STEPS * rows * 32)
+    assert ours["mfu"] == pytest.approx(mfu_of(ours), rel=0.01)
     assert not any(ours["errors"].values())

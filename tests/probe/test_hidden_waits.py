@@ -2,13 +2,14 @@
 
 import contextlib
 import sys
+import time
 import types
 
 import pytest
 from torch.distributed import _symmetric_memory
 
 import otel_train
-from tests.support.models import Gpt, clean, train
+from tests.support.models import Gpt, clean, ids, train
 
 
 def dispatch_with_deep_ep():
@@ -29,8 +30,8 @@ def test_busy_time_goes_once_a_wait_cannot_be_timed(monkeypatch, capfd, exchange
     deep_ep.Buffer = type("Buffer", (), {"dispatch": lambda self: None})
     monkeypatch.setitem(sys.modules, "deep_ep", deep_ep)
     with otel_train.instrument(model := Gpt()) as run:
-        train(model, 3)
-        assert clean(run).busy_seconds > 0
+        train(model, 3, lambda: time.sleep(0.05) or ids())
+        assert clean(run).busy_seconds > 2 * 0.05  # the first step is a part of the start-up
         exchange()
         train(model, 3)
     assert (clean(run).steps, clean(run).busy_seconds) == (6, None)

@@ -7,7 +7,7 @@ import otel_train
 from otel_train.aggregate.steps import StepTotals
 from otel_train.core.peaks import peak_flops
 from otel_train.core.records import StepRecord
-from tests.support.models import Gpt, clean, model_t, train
+from tests.support.models import Gpt, clean, gpt_flops, model_t, train
 
 LLAMA_8B = {
     "vocab_size": 128256,
@@ -66,5 +66,5 @@ def test_an_unknown_device_gives_no_mfu_and_one_line_on_peak_flops(capfd):
     with otel_train.instrument(model) as run:
         train(model, 3)
     assert (clean(run).mfu, clean(run).peak_flops) == (None, None)
-    assert clean(run).flops_per_second > 0
+    assert clean(run).flops_per_second == pytest.approx(gpt_flops() / clean(run).step_seconds)
     assert capfd.readouterr().err.count("peak_flops") == 1

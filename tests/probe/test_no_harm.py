@@ -57,10 +57,12 @@ def test_weights_and_random_state_are_bit_identical(monkeypatch, build, counted_
         torch.manual_seed(1), random.seed(1), numpy.random.seed(1)
         model = build()
         run = instrumented and otel_train.instrument(model)
-        train(
-            model, 20, lambda: ids(2, random.randint(4, 32)), torch.optim.AdamW(model.parameters())
-        )
-        assert not run or (clean(run).steps, clean(run).flops > 0) == (20, True)
+        lengths = [random.randint(4, 32) for _ in range(20)]
+        batches = (ids(2, length) for length in lengths)
+        train(model, 20, batches.__next__, torch.optim.AdamW(model.parameters()))
+        if run:
+            now = clean(run)
+            assert (now.steps, now.tokens, now.flops is not None) == (20, 2 * sum(lengths), True)
         tensors = [*model.state_dict().values(), torch.get_rng_state()]
         states = random.getstate(), numpy.random.rand(), getattr(model, "calls", None)
         return [t.numpy().tobytes() for t in tensors], states

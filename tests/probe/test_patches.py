@@ -94,8 +94,10 @@ def test_a_function_that_was_imported_by_name_is_seen(tmp_path):
     run = otel_train.instrument(model := Gpt())
     backward(loss := loss_of(model(ids())))
     sgd(model).step()
+    before = time.time()
     save({}, tmp_path / "checkpoint")
-    assert (clean(run).loss, clean(run).last_checkpoint_time > 0) == (loss.item(), True)
+    assert clean(run).loss == loss.item()
+    assert before - 0.01 < clean(run).last_checkpoint_time < time.time() + 0.01
 
 
 def test_redirecting_passes_on_every_kind_of_parameter():

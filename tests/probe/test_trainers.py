@@ -180,6 +180,9 @@ class CompareLightning(lightning.Callback):
     def __init__(self):
         self.logged, self.steps = [], 0
 
+    def on_before_optimizer_step(self, trainer, task, optimizer):
+        self.norm = torch.cat([p.grad.flatten() for p in task.parameters()]).norm().item()
+
     def on_train_batch_end(self, trainer, *_):
         self.logged.append(trainer.callback_metrics["loss"].item())
         if len(self.logged) == 2:
@@ -219,7 +222,7 @@ def test_lightning_and_its_resume(tmp_path, target):
             3 * epochs,
         )
         assert (now.tokens, now.samples, now.flops) == (384, 12, 6 * gpt_flops())
-        assert now.grad_norm > 0
+        assert now.grad_norm == pytest.approx(compare.norm)
         assert min(now.phase_seconds[phase] for phase in ("eval", "checkpoint", "data")) > 0
 
 

@@ -130,6 +130,13 @@ TOKENS = 6 * 32
 NET_FLOPS = TOKENS * 6 * (3 * 64 * 64 + 64 * 256)
 
 
+def mfu_of(now):
+    """What a snapshot's totals come to on the stand-in's H100, by NVIDIA's datasheet."""
+    dtype = now["info"]["dtype"]
+    teraflops = {"bfloat16": 989, "float16": 989, "tf32": 494.5, "float32": 67}[dtype]
+    return now["flops"] / now["steps"] / now["step_seconds"] / (teraflops * 1e12)
+
+
 def ids(rows=6, length=32):
     return torch.zeros(rows, length, dtype=torch.long, device="cuda")
 

@@ -4,6 +4,7 @@ import pytest
 from pytest import approx
 
 from tests.support.cases import slow
+from tests.support.cuda import mfu_of
 from tests.trainers.forked_jobs import Job, run_jobs
 
 LENGTH = 32
@@ -38,7 +39,7 @@ def check(ranks):
         seconds = now["phase_seconds"]
         assert 0.99 * own["rows_read"] * ROW_SECONDS < seconds["data"] < 1.01 * own["data_seconds"]
         assert 2 * SAVE_SECONDS < seconds["checkpoint"] < 1.01 * own["save_seconds"]
-        assert now["mfu"] > 0
+        assert now["mfu"] == approx(mfu_of(now), rel=0.01)
     own = ranks[0].own
     assert sum(rank.now["tokens"] for rank in ranks) == own["samples"] * LENGTH
     # Its profiler counts a forward's multiply-adds. A backward has twice as many.

@@ -7,6 +7,7 @@ import pytest
 from pytest import approx
 
 from tests.support.cases import slow
+from tests.support.cuda import mfu_of
 from tests.support.manual import blocks
 from tests.support.processes import ROOT
 from tests.support.run_logs import tensorboard_scalars
@@ -111,7 +112,7 @@ def check_sizes(ranks):
 def check_flops(ranks):
     """Megatron leaves out the routers' products, which are under 1% of these models' work."""
     assert total(ranks, "flops") == approx(ranks[0].own["flops"], rel=0.01)
-    assert all(rank.now["mfu"] > 0 for rank in ranks)
+    assert [rank.now["mfu"] for rank in ranks] == [approx(mfu_of(r.now), rel=0.01) for r in ranks]
 
 
 def check_times(ranks):
@@ -183,7 +184,7 @@ def test_given_its_flops_that_schedule_has_an_mfu(node):
     jobs = {"overlapped": job("overlapped", "run", OTEL_TRAIN_FLOPS_PER_TOKEN=1000)}
     ranks = train(node, "run", jobs)["overlapped"]
     assert total(ranks, "flops") == 1000 * LENGTH * ranks[0].own["samples"]
-    assert all(rank.now["mfu"] > 0 for rank in ranks)
+    assert [rank.now["mfu"] for rank in ranks] == [approx(mfu_of(r.now), rel=0.01) for r in ranks]
     assert "No FLOPs" not in ranks[0].output
 
 

@@ -8,6 +8,7 @@ import pytest
 from pytest import approx
 
 from tests.support.cases import slow
+from tests.support.cuda import mfu_of
 from tests.support.incidents import why
 from tests.support.manual import blocks
 from tests.support.processes import ROOT
@@ -120,7 +121,8 @@ def check_device(case, ranks):
         for kind in ("active", "reserved"):
             theirs = max(rank.logged(f"memory/max_{kind}(GiB)")) * GIB
             assert rank.now[f"peak_{kind}_bytes"] == approx(theirs, rel=0.01)
-        assert (rank.now["info"]["dtype"], rank.now["mfu"] > 0) == ("bfloat16", True)
+        assert rank.now["info"]["dtype"] == "bfloat16"
+        assert rank.now["mfu"] == approx(mfu_of(rank.now), rel=0.01)
 
 
 COMMON = (check_progress, check_flops, check_parameters)

@@ -25,7 +25,7 @@ from otel_train.core import formats
 from otel_train.core.records import Snapshot
 from otel_train.core.settings import ExportSettings, read_export_settings
 from otel_train.core.versions import release
-from otel_train.export import seat
+from otel_train.export import lease
 from otel_train.export.node import directory_for
 from otel_train.incidents.account import account_of
 
@@ -101,8 +101,8 @@ def _read(
     settings: ExportSettings, run_id: str, before: Sequence[endpoints.Runs] = ()
 ) -> tuple[str, endpoints.Runs]:
     """The endpoint's URL, and the demo's run if it shows that."""
-    port = seat.published_port(directory_for(settings))
-    url = seat.url(settings.host, port or 0, local=True)
+    port = lease.published_port(directory_for(settings))
+    url = lease.url(settings.host, port or 0, local=True)
     runs = endpoints.read([url], before)[0] if port else []
     return url, [run for run in runs if run.run_id == run_id]
 

@@ -32,7 +32,7 @@ from otel_train.core.settings import (
     read_settings,
 )
 from otel_train.core.versions import release
-from otel_train.export import directory, seat
+from otel_train.export import directory, lease
 from otel_train.sources import nvml
 
 _NVML_SECONDS = 5.0
@@ -242,16 +242,16 @@ def _exporters(settings: ExportSettings) -> Iterator[Finding]:
 
 
 def _port(host: str, port: int) -> Finding:
-    url = seat.url(host, port)
+    url = lease.url(host, port)
     try:
-        seat.bind(host, port).close()
+        lease.bind(host, port).close()
         state = "is free"
     except OSError as error:
-        if not seat.is_in_use(error):
+        if not lease.is_in_use(error):
             mend = "Set OTEL_EXPORTER_PROMETHEUS_HOST and _PORT to an address of this machine."
             return Finding("FAIL", "port", f"Cannot bind {host}:{port} ({error}). {mend}")
         runtime = directory.group_directory(ExportSettings()).parent
-        if not any(seat.published_port(path) == port for path in runtime.glob("*")):
+        if not any(lease.published_port(path) == port for path in runtime.glob("*")):
             text = f"Port {port} is taken, so a run would use the next free one."
             return Finding("note", "port", f"{text} Set OTEL_EXPORTER_PROMETHEUS_PORT to choose.")
         state = "is an otel-train endpoint of yours"

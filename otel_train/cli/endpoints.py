@@ -11,7 +11,7 @@ from typing import Any
 from otel_train.cli import CommandError, ranks
 from otel_train.core.records import Snapshot
 from otel_train.core.settings import DEFAULT_PORT, read_export_settings
-from otel_train.export import seat
+from otel_train.export import lease
 from otel_train.export.node import directory_for
 from otel_train.incidents.evidence import RunEvidence
 from otel_train.incidents.live import live_runs
@@ -29,8 +29,8 @@ def urls_of(texts: Iterable[str]) -> list[str]:
 
 def _own_endpoint() -> str:
     settings = read_export_settings()
-    port = seat.published_port(directory_for(settings)) or settings.port
-    return seat.url(settings.host, port, local=True)
+    port = lease.published_port(directory_for(settings)) or settings.port
+    return lease.url(settings.host, port, local=True)
 
 
 def _complete(text: str) -> str:

@@ -16,10 +16,10 @@ from otel_train.core.settings import ExportSettings, check_port, read_settings
 from otel_train.export import directory as files
 from otel_train.export import endpoint
 from otel_train.export.delivery import Delivery
+from otel_train.export.lease import EndpointLease, url
 from otel_train.export.node import loopback_advice, otlp_is_installed
 from otel_train.export.outbox import OUTBOX
 from otel_train.export.rank_files import live_ranks
-from otel_train.export.seat import Seat, url
 from otel_train.runtime import STATUS_PAGE
 
 _HANDOVER_SECONDS = 5.0
@@ -41,17 +41,19 @@ def main(arguments: argparse.Namespace) -> int:
             export = replace(export, port=check_port("--port", arguments.port))
         directory = _directory_to_serve(export)
         files.prepare(directory)
-        seat = _take_over(directory)
-        port = seat.listen(export.host, export.port, patient=True, exact=True) if scrape else 0
+        lease = _take_over(directory)
+        port = lease.listen(export.host, export.port, patient=True, exact=True) if scrape else 0
     except (OSError, ValueError) as error:
         place = f"{export.host}:{export.port}"
         raise CommandError(f"cannot serve on {place}: {messages.describe(error)}") from None
-    places = [url(export.host, port)] * scrape + ["OTLP"] * push
+    places = [url(export.host, port)] if scrape else []
+    if push:
+        places.append("OTLP")
     line = f"serving the ranks in {directory.parent} to {' and '.join(places)}."
     messages.announce(line + loopback_advice(export))
 
     def serve() -> None:
-        endpoint.serve(seat, STATUS_PAGE, push=push, sidecar=True)
+        endpoint.serve(lease, STATUS_PAGE, push=push, sidecar=True)
 
     server = threading.Thread(target=serve, daemon=True)
     signal.signal(signal.SIGTERM, _interrupt_once)
@@ -83,14 +85,14 @@ def _directory_to_serve(export: ExportSettings) -> Path:
     return files.sidecar_directory(export)
 
 
-def _take_over(directory: Path) -> Seat:
+def _take_over(directory: Path) -> EndpointLease:
     deadline = time.monotonic() + _HANDOVER_SECONDS
-    while (seat := Seat.take(directory)) is None:
+    while (lease := EndpointLease.take(directory)) is None:
         if files.has_sidecar(directory) or time.monotonic() > deadline:
             raise OSError("another `otel-train serve` is running on this runtime directory")
         (directory / files.ENDPOINT_YIELD).touch()
         time.sleep(0.005)
-    return seat
+    return lease
 
 
 def _see_the_ranks_out(directory: Path, linger: float, scrape: bool, push: bool) -> None:

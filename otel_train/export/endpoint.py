@@ -16,26 +16,26 @@ from otel_train.export.directory import (
     read_address,
     write_json,
 )
+from otel_train.export.lease import EndpointLease
 from otel_train.export.outbox import OUTBOX
 from otel_train.export.rank_files import RankReader, live_ranks
-from otel_train.export.seat import Seat
 from otel_train.export.watchdog import Watchdog
 
 _POLL_SECONDS = 0.2
 
 
-def serve(seat: Seat, page: str | None, *, push: bool, sidecar: bool = False) -> None:
-    """Return when the seat is gone or asked for, or, but for a sidecar, when no rank is left.
+def serve(lease: EndpointLease, page: str | None, *, push: bool, sidecar: bool = False) -> None:
+    """Return when the lease is gone or asked for, or, but for a sidecar, when no rank is left.
 
     `page` is as ScrapeServer takes it.
     """
     from otel_train.export.otlp import Pusher, Worker
     from otel_train.export.scrape import ScrapeServer
 
-    directory = seat.directory
+    directory = lease.directory
     workers: list[Worker] = [Pusher(directory)] if push else []
     is_forwarding = False
-    server = ScrapeServer(seat.listener, directory, page) if seat.listener else None
+    server = ScrapeServer(lease.listener, directory, page) if lease.listener else None
     if server:
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
     try:
@@ -45,7 +45,7 @@ def serve(seat: Seat, page: str | None, *, push: bool, sidecar: bool = False) ->
         live: set[str] = set()
         known: set[Path] = set()
         busy_at = swept_at = time.monotonic()
-        while seat.is_held() and (sidecar or not seat.is_asked_for()):
+        while lease.is_held() and (sidecar or not lease.is_asked_for()):
             was_live, live, now = live, live_ranks(directory), time.monotonic()
             was_known, known = known, set(directory.glob("rank-*.json"))
             if not is_forwarding and known - was_known and (directory / OUTBOX).exists():
@@ -71,13 +71,13 @@ def serve(seat: Seat, page: str | None, *, push: bool, sidecar: bool = False) ->
             server.shutdown()
         for worker in workers:
             worker.stop()
-        seat.release()
+        lease.release()
 
 
 def main(arguments: Sequence[str]) -> None:
-    """The helper process, which inherits its seat from the rank that started it."""
+    """The helper process, which inherits its lease from the rank that started it."""
     directory, lock, listener, push, page = arguments
-    seat = Seat(Path(directory), int(lock))
+    lease = EndpointLease(Path(directory), int(lock))
     if listener:
-        seat.listener = socket.socket(fileno=int(listener))
-    serve(seat, page or None, push=bool(push))
+        lease.listener = socket.socket(fileno=int(listener))
+    serve(lease, page or None, push=bool(push))

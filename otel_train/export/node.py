@@ -18,7 +18,7 @@ from otel_train.core.interruptions import pass_on_interruption, tolerating
 from otel_train.core.records import Snapshot
 from otel_train.core.settings import ExportSettings, Signals, otlp_package
 from otel_train.core.threads import start_thread
-from otel_train.export import at_exit, endpoint, helper_process, seat
+from otel_train.export import at_exit, endpoint, helper_process, lease
 from otel_train.export import directory as files
 from otel_train.export.delivery import Delivery, has_delivered_since
 from otel_train.export.outbox import Outbox
@@ -47,7 +47,7 @@ def directory_for(settings: ExportSettings, signals: Collection[str] = ()) -> Pa
     """A sidecar's, if there is one that would send these signals to the rank's own collector."""
     with tolerating(OSError):
         for path in files.servable_directories(settings):
-            if files.has_sidecar(path) and seat.is_taken(path):
+            if files.has_sidecar(path) and lease.is_taken(path):
                 if not signals or files.read_address(path).get("otlp") == files.otlp_digest():
                     return path
                 messages.warn(
@@ -58,6 +58,8 @@ def directory_for(settings: ExportSettings, signals: Collection[str] = ()) -> Pa
 
 
 class NodeExport:
+    """Publishes one rank to the runtime directory, and keeps the node's endpoint up."""
+
     def __init__(
         self, settings: ExportSettings, signals: Signals, faults: Faults, page: str | None = None
     ) -> None:
@@ -75,7 +77,7 @@ class NodeExport:
         self._told_of_damage = False
         self._starter: subprocess.Popen[bytes] | None = None
         self._awaiting_helper = False
-        self._own_seat: seat.Seat | None = None
+        self._own_lease: lease.EndpointLease | None = None
         # The files that tell how this rank's pushes went, and the last failure that each held.
         outcomes = {files.PUSHED: self._push, files.FORWARDED: self._signals}
         self._failed_pushes: dict[str, Any] = {
@@ -102,12 +104,13 @@ class NodeExport:
             self.outbox.open()
 
     def destinations(self) -> list[str]:
-        self._port = seat.published_port(self._directory) or self._port
+        self._port = lease.published_port(self._directory) or self._port
         # A sidecar's address may not be the one set here.
         host = str(files.read_address(self._directory).get("host", self._settings.host))
-        urls = [seat.url(host, self._port)] if self._port else []
+        urls = [lease.url(host, self._port)] if self._port else []
         if self._signals:
-            return [*urls, f"OTLP ({', '.join(['metrics'] * self._push + self._signals)})"]
+            signals = ["metrics", *self._signals] if self._push else self._signals
+            return [*urls, f"OTLP ({', '.join(signals)})"]
         return urls + (["OTLP"] if self._push else [])
 
     def advice(self) -> str:
@@ -120,7 +123,7 @@ class NodeExport:
                 files.prepare(self._directory)
                 self.file.take_lock()
                 # The endpoint has gone with the directory, and not for a fault of its own.
-                self._awaiting_helper, self._own_seat = False, None
+                self._awaiting_helper, self._own_lease = False, None
                 if self.outbox is not None:
                     self.outbox.open()
             self.file.write(snapshot)
@@ -167,7 +170,7 @@ class NodeExport:
     def _keep_endpoint_up(self) -> None:
         if self._starter is not None and self._starter.poll() is not None:
             self._starter = None
-        taken = seat.Seat.take(self._directory)
+        taken = lease.EndpointLease.take(self._directory)
         if taken is None:
             if self._awaiting_helper or self._port is None:
                 address = files.read_address(self._directory)
@@ -187,10 +190,10 @@ class NodeExport:
                 pass_on_interruption()
                 self._serve_here(taken, messages.describe(error))
         finally:
-            if taken is not self._own_seat:
+            if taken is not self._own_lease:
                 taken.release()
 
-    def _listen(self, taken: seat.Seat) -> None:
+    def _listen(self, taken: lease.EndpointLease) -> None:
         again = self._port is not None
         if again and not self._awaiting_helper:
             self._faults.report("export", "respawn", "the endpoint had gone, and is started again.")
@@ -199,17 +202,17 @@ class NodeExport:
         if wanted not in (0, self._port):
             messages.warn(f"port {wanted} is in use, so the metrics are on port {self._port}.")
 
-    def _start_helper(self, taken: seat.Seat) -> None:
+    def _start_helper(self, taken: lease.EndpointLease) -> None:
         descriptors = [taken.lock, taken.listener.fileno() if taken.listener else None]
         arguments = [self._directory, *descriptors, self._push or None, self._page]
         passed = [descriptor for descriptor in descriptors if descriptor is not None]
         self._starter = helper_process.start(endpoint.__name__, arguments, passed)
         self._awaiting_helper = True
 
-    def _serve_here(self, taken: seat.Seat, cause: str) -> None:
+    def _serve_here(self, taken: lease.EndpointLease, cause: str) -> None:
         message = f"the endpoint process failed ({cause}), so this rank serves until it ends."
         self._faults.report("export", "helper", message)
-        self._own_seat, self._awaiting_helper = taken, False
+        self._own_lease, self._awaiting_helper = taken, False
 
         def serve() -> None:
             with self._faults.shield("export", "serving from the rank"):
@@ -219,14 +222,14 @@ class NodeExport:
 
     def await_exit_status(self) -> None:
         """It has no effect if the rank is the endpoint, which then ends along with Python."""
-        self.file.awaits_status = at_exit.IS_AVAILABLE and self._own_seat is None
+        self.file.awaits_status = at_exit.IS_AVAILABLE and self._own_lease is None
 
     def delivery(self, linger_seconds: float) -> Delivery:
         """What an ending rank must wait for, where the endpoint would not outlast it."""
-        if self._own_seat is None and files.has_sidecar(self._directory):
+        if self._own_lease is None and files.has_sidecar(self._directory):
             return Delivery(self._directory, 0.0, False, ())
         dies_with_job = launch.in_kubernetes() or launch.scheduler_job() is not None
-        scrape = self._scrape and (dies_with_job or self._own_seat is not None)
+        scrape = self._scrape and (dies_with_job or self._own_lease is not None)
         # A push takes a moment, and any container would end the endpoint along with the rank.
         pushes = self._failed_pushes.keys() - self._failing
         return Delivery(self._directory, linger_seconds, scrape, pushes)

@@ -37,7 +37,9 @@ def published_port(directory: Path) -> int | None:
     return port if isinstance(port, int) else None
 
 
-class Seat:
+class EndpointLease:
+    """One process holds it at a time, and is then the endpoint for the directory's ranks."""
+
     def __init__(self, directory: Path, lock: int) -> None:
         self.directory = directory
         self.lock: int | None = lock
@@ -47,20 +49,20 @@ class Seat:
         close_in_child.add(self.release)
 
     @classmethod
-    def take(cls, directory: Path) -> Seat | None:
+    def take(cls, directory: Path) -> EndpointLease | None:
         """None while another process has it. flock, since that passes to the helper process."""
-        seat = cls(directory, lock := open_private(directory / ENDPOINT_LOCK))
+        lease = cls(directory, lock := open_private(directory / ENDPOINT_LOCK))
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
-            seat.release()
+            lease.release()
             if isinstance(error, BlockingIOError):
                 return None
             raise
-        seat.predecessor = read_address(directory)
+        lease.predecessor = read_address(directory)
         for stale in (ENDPOINT_YIELD, ENDPOINT_ADDRESS):
             (directory / stale).unlink(missing_ok=True)
-        return seat
+        return lease
 
     def listen(self, host: str, port: int, *, patient: bool = False, exact: bool = False) -> int:
         """Bind `port` or, unless `exact`, the next free one. Scrapes queue from here on.
@@ -102,7 +104,7 @@ class Seat:
         return (self.directory / ENDPOINT_YIELD).exists()
 
     def release(self) -> None:
-        """Close this process's copies. A helper that has inherited them keeps the seat."""
+        """Close this process's copies. A helper that has inherited them keeps the lease."""
         close_in_child.discard(self.release)
         if self.listener is not None:
             self.listener.close()
@@ -116,9 +118,9 @@ def is_in_use(error: OSError) -> bool:
 
 
 def is_taken(directory: Path) -> bool:
-    if (seat := Seat.take(directory)) is not None:
-        seat.release()
-    return seat is None
+    if (lease := EndpointLease.take(directory)) is not None:
+        lease.release()
+    return lease is None
 
 
 def bind(host: str, port: int) -> socket.socket:

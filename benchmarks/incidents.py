@@ -17,6 +17,7 @@ from statistics import median
 from typing import Any
 
 from otel_train.core import stacks
+from otel_train.core.evidence import Collective, Stall
 from otel_train.core.incidents import Incident
 from otel_train.core.records import StepRecord
 from otel_train.core.settings import Settings
@@ -104,15 +105,13 @@ def _stall(rank: int, at: float) -> Incident:
     is_culprit = rank == CULPRIT
     stack = [stacks.frame_at("/job/train.py", line, "main") for line in range(1, 30)]
     stack.append(stacks.frame_at("/job/data.py", 88, "read_shard" if is_culprit else "backward"))
-    waits = [
-        {"operation": "all_reduce", "group": "0", "sequence": 2105, "is_p2p": False, "sizes": []}
-    ]
-    evidence = {
-        "phase": "data" if is_culprit else "backward",
-        "waits_for_ranks": not is_culprit,
-        "stack": stacks.to_json(stack),
-        "collectives": [] if is_culprit else waits,
-    }
+    wait = Collective(operation="all_reduce", group="0", sequence=2105, is_p2p=False, sizes=[])
+    evidence = Stall(
+        phase="data" if is_culprit else "backward",
+        waits_for_ranks=not is_culprit,
+        stack=stack,
+        collectives=[] if is_culprit else [wait],
+    )
     return Incident("stall", STEPS, "No step has ended.", at, evidence, stack[-1], id="1", pid=1)
 
 

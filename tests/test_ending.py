@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from otel_train.core.evidence import Crash
 from otel_train.core.incidents import Incident
 from otel_train.core.records import Snapshot
 from otel_train.core.timestamps import unix_time
@@ -299,7 +300,7 @@ def test_the_endpoint_adds_nothing_to_a_log_in_which_a_restart_has_begun(tmp_pat
 @pytest.mark.parametrize("rows_logged", [0, 1, 2])
 def test_a_failure_is_in_the_log_once_wherever_a_signal_cut_its_logging(tmp_path, rows_logged):
     crash = Incident(
-        "crash", 5, "A peer has gone.", time.time(), {"from_peer": True}, id="1", pid=7
+        "crash", 5, "A peer has gone.", time.time(), Crash(from_peer=True), id="1", pid=7
     )
     own = [crash.to_row(time.time()), {"type": "end", "state": "failed"}][:rows_logged]
     (log := tmp_path / "log.jsonl").write_text("".join(json.dumps(row) + "\n" for row in own))

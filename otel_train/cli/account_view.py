@@ -12,6 +12,7 @@ from otel_train.incidents.account import Account
 from otel_train.incidents.finding import SECTION_TITLES, Finding, Section, StackGroup
 
 Line = tuple[int, str, str]  # its indent, text and style
+VERDICT_STYLES = {True: "green", None: "yellow", False: "bold red"}  # by `Verdict.healthy`
 
 
 def show(account: Account, console: Console) -> None:
@@ -28,7 +29,7 @@ def _lines(account: Account) -> Iterator[Line]:
     run, verdict = account.run, account.verdict
     yield 0, f"{run.run_id}  ({formats.count(run.world_size, 'rank')})", "bold"
     if not (current := account.section(Section.CURRENT)):
-        yield 0, verdict.sentence, "green" if verdict.healthy else "bold red"
+        yield 0, verdict.sentence, VERDICT_STYLES[verdict.healthy]
     for index, finding in enumerate(current):
         if index:
             yield 0, "", ""

@@ -13,13 +13,13 @@ from otel_train.core.records import Snapshot
 from otel_train.core.settings import DEFAULT_PORT, read_export_settings
 from otel_train.export import lease
 from otel_train.export.node import directory_for
-from otel_train.incidents.evidence import RunEvidence
 from otel_train.incidents.live import live_runs
+from otel_train.incidents.run_state import RunState
 
 # Longer than a rank's publishing interval, so that two readings always differ.
 READING_SECONDS = 1.2
 
-Runs = list[RunEvidence]
+Runs = list[RunState]
 
 
 def urls_of(texts: Iterable[str]) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import http.client
+import math
 import urllib.parse
 import urllib.request
 from collections import defaultdict
@@ -50,7 +51,8 @@ def parse(text: str) -> list[Snapshot]:
             if metric.is_info:
                 fields[metric.field] = labels
             elif metric.by is None:
-                fields[metric.field] = sample.value
+                is_step = metric.unit == "{step}" and math.isfinite(sample.value)
+                fields[metric.field] = int(sample.value) if is_step else sample.value
             elif not metric.choices:
                 fields.setdefault(metric.field, {})[labels.get(metric.by)] = sample.value
             elif sample.value:

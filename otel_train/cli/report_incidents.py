@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from otel_train.cli.log_evidence import evidence_of
+from otel_train.cli.log_states import state_of
 from otel_train.incidents import markup, words
 from otel_train.incidents.account import account_of
-from otel_train.incidents.evidence import RunEvidence
 from otel_train.incidents.finding import SECTION_TITLES, Section
+from otel_train.incidents.run_state import RunState
 from otel_train.runlog.offline.report.marks import Mark
 from otel_train.runlog.offline.report.page import Findings
 from otel_train.runlog.offline.sources import Source
@@ -17,7 +17,7 @@ _MAX_MARKS = 100
 
 
 def findings_of(source: Source) -> Findings:
-    account = account_of(evidence_of(source))
+    account = account_of(state_of(source))
     incidents = [*account.section(Section.CURRENT), *account.section(Section.PAST)]
     # The report has a warning of its own for ranks that are missing.
     notes = [note for note in account.section(Section.NOTE) if note.kind != "missing_ranks"]
@@ -33,7 +33,7 @@ def findings_of(source: Source) -> Findings:
     )
 
 
-def _marks(run: RunEvidence) -> list[Mark]:
+def _marks(run: RunState) -> list[Mark]:
     """One for each step. Where there are too many, slow steps give way first."""
     ranks: dict[int, dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
     for rank, incident in run.all_incidents():

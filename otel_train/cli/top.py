@@ -14,13 +14,14 @@ from rich.table import Table
 from rich.text import Text
 
 from otel_train.cli import CommandError, endpoints
+from otel_train.cli.account_view import VERDICT_STYLES
 from otel_train.cli.endpoints import Runs
 from otel_train.core import formats
-from otel_train.core.records import Snapshot
 from otel_train.incidents import rank_table
 from otel_train.incidents.account import account_of
 from otel_train.incidents.finding import Section
-from otel_train.incidents.status import Verdict
+from otel_train.incidents.run_state import RunState
+from otel_train.incidents.verdict import Verdict
 
 _READINGS_KEPT = 50
 
@@ -60,20 +61,20 @@ def _screen(runs: Runs, problems: Mapping[str, str], height: int | None) -> Grou
     parts: list[RenderableType] = [Text(formats.printable(p), "yellow") for p in problems.values()]
     rows = None if height is None else max((height - len(parts)) // max(len(runs), 1) - 8, 3)
     for run in runs:
-        account, snapshots = account_of(run), [rank.snapshot for rank in run.ranks]
-        verdict, summary = account.verdict, rank_table.summary(snapshots)
+        account = account_of(run)
+        verdict, summary = account.verdict, rank_table.summary(run)
         parts += [
             Text.assemble((formats.printable(run.run_id), "bold"), "  ", summary),
-            Text(formats.printable(verdict.sentence), "green" if verdict.healthy else "bold red"),
+            Text(formats.printable(verdict.sentence), VERDICT_STYLES[verdict.healthy]),
         ]
-        if verdict.healthy and (past := account.section(Section.PAST)):
+        if verdict.healthy is not False and (past := account.section(Section.PAST)):
             parts.append(Text(formats.printable(f"Earlier: {past[-1].sentence}"), "yellow"))
-        parts += [_table(snapshots, verdict, rows), Text()]
+        parts += [_table(run, verdict, rows), Text()]
     return Group(*parts[: -1 if runs else None] or [Text("No rank is reporting here.")])
 
 
-def _table(snapshots: list[Snapshot], verdict: Verdict, rows: int | None) -> Table:
-    titles, cells = rank_table.cells(snapshots)
+def _table(run: RunState, verdict: Verdict, rows: int | None) -> Table:
+    titles, cells = rank_table.cells(run)
     table = Table(box=None, pad_edge=False, collapse_padding=True, header_style="dim")
     for title in titles:
         # In a narrow terminal the host is cut short, and never a number.
@@ -84,6 +85,6 @@ def _table(snapshots: list[Snapshot], verdict: Verdict, rows: int | None) -> Tab
     for rank in sorted(shown):
         style = "red" if rank in verdict.ranks else None
         table.add_row(*(Text(formats.printable(cell)) for cell in cells[rank]), style=style)
-    if len(shown) < len(snapshots):
-        table.caption = f"and {len(snapshots) - len(shown)} more ranks"
+    if len(shown) < len(cells):
+        table.caption = f"and {len(cells) - len(shown)} more ranks"
     return table

@@ -11,11 +11,11 @@ from pathlib import Path
 from rich.console import Console
 
 from otel_train.cli import CommandError, account_view, endpoints, logs
-from otel_train.cli.log_evidence import evidence_of
+from otel_train.cli.log_states import state_of
 from otel_train.core import formats
 from otel_train.incidents.account import Account, account_of
-from otel_train.incidents.evidence import RunEvidence
 from otel_train.incidents.finding import Finding, Section
+from otel_train.incidents.run_state import RunState
 from otel_train.runlog.offline.lifetime import lifetime_of
 from otel_train.runlog.offline.parser import Listener, LogError
 from otel_train.runlog.offline.segments import SegmentReader
@@ -84,7 +84,7 @@ def _from_logs(paths: list[Path], problems: list[str]) -> list[Account]:
 
 
 def _with_goodput(source: Source) -> Account:
-    account, life = account_of(evidence_of(source)), lifetime_of(source, SegmentReader(Listener()))
+    account, life = account_of(state_of(source)), lifetime_of(source, SegmentReader(Listener()))
     if not life.seconds["kept"]:
         return account
     details, advice = (life.split(),), life.advice()
@@ -92,7 +92,7 @@ def _with_goodput(source: Source) -> Account:
     return replace(account, goodput=(finding, life.to_json()))
 
 
-def _from_endpoints(urls: list[str], problems: list[str]) -> list[RunEvidence]:
+def _from_endpoints(urls: list[str], problems: list[str]) -> list[RunState]:
     runs, failed = endpoints.read(urls)
     # A second reading tells who works and who waits, in a hang too young to be an incident.
     if any(run.is_going for run in runs):

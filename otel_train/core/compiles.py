@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from otel_train.core.stacks import Frame
+from otel_train.core.stored import Stored
 
 # torch's reason quotes the script's variables. These words of ours say what kind of reason it is.
 _TRIGGERS = {
@@ -19,20 +21,34 @@ _TRIGGERS = {
 }
 
 
+@dataclass(frozen=True, kw_only=True)
+class CompileNote(Stored):
+    """What an incident or a profile keeps of a `Compile`."""
+
+    seconds: float = 0.0
+    place: Frame | None = None
+    is_recompile: bool = False
+    trigger: str | None = None  # the kind of reason, in words that anyone may see
+    reason: str | None = None  # an endpoint does not show it
+    hit_limit: bool = False
+
+
 class Compile(NamedTuple):
+    """As torch has recorded it."""
+
     began_at: float  # in Unix time
     seconds: float
     place: Frame | None  # the function that was compiled
     reason: str | None  # torch's, if it had compiled that function before
     hit_limit: bool = False  # of recompiles, so that the function now runs uncompiled
 
-    def to_json(self) -> dict[str, Any]:
+    def note(self) -> CompileNote:
         triggers = (words for sign, words in _TRIGGERS.items() if sign in (self.reason or ""))
-        return {
-            "seconds": round(self.seconds, 4),
-            "place": self.place and self.place.to_json(),
-            "is_recompile": self.reason is not None,
-            "trigger": next(triggers, None),
-            "reason": self.reason,
-            "hit_limit": self.hit_limit,
-        }
+        return CompileNote(
+            seconds=round(self.seconds, 4),
+            place=self.place,
+            is_recompile=self.reason is not None,
+            trigger=next(triggers, None),
+            reason=self.reason,
+            hit_limit=self.hit_limit,
+        )

@@ -9,7 +9,6 @@ import decimal
 import enum
 import hashlib
 import json
-import math
 import re
 import types
 import uuid
@@ -22,19 +21,13 @@ from typing import Any
 from otel_train.core.interruptions import pass_on_interruption
 from otel_train.core.known_secrets import concealed, remember, remember_surroundings
 from otel_train.core.masking import MASK, is_secret, masked
+from otel_train.core.stored import json_number
 
 _MAX_DEPTH = 12
 _MAX_ITEMS = 1000
 _NAME = re.compile(r"[\w.-]+")
 _VOLATILE = re.compile(r"(-+|\+*)([\w.-]*[._-])?(local[-_]rank|resume[\w.-]*|ckpt[-_]path)")
 _AS_TEXT = (PurePath, datetime.date, datetime.timedelta, decimal.Decimal, uuid.UUID, range)
-
-
-def json_number(value: float | None) -> float | str | None:
-    """JSON has no word for these, so they are the strings that `float` and JavaScript read."""
-    if value is None or math.isfinite(value):
-        return value
-    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
 
 
 def read_config(name: str, value: Any) -> dict[str, Any]:
@@ -156,4 +149,6 @@ def _items(values: Sequence[Any], parents: tuple[int, ...]) -> list[Any]:
                 items[index] = MASK
         elif len(items) == 2:  # a name and its value, as headers are given
             items[index] = _under(option, item)
-    return items + [f"<{len(values) - _MAX_ITEMS} more>"] * (len(values) > _MAX_ITEMS)
+    if len(values) > _MAX_ITEMS:
+        items.append(f"<{len(values) - _MAX_ITEMS} more>")
+    return items

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import re
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from otel_train.core import stacks
+from otel_train.core.evidence import Crash, Oom, Raised
 from otel_train.core.incidents import Incident
 from otel_train.core.interruptions import pass_on_interruption
 from otel_train.core.known_secrets import excerpt
 from otel_train.core.outcomes import causes, is_host_oom, is_oom, state_after
 from otel_train.core.stacks import Frame
+from otel_train.core.summaries import fate_of
 
 _MAX_MESSAGE = 4000
 _MAX_TRACEBACK = 65536
@@ -30,6 +32,8 @@ _FROM_WORKER = re.compile(r"Caught \w+ in DataLoader worker process")
 
 
 class Failure(NamedTuple):
+    """An exception as plain values. The background thread makes an incident of it."""
+
     at: float  # in Unix time
     is_oom: bool
     type: str
@@ -44,25 +48,20 @@ class Failure(NamedTuple):
     def labels(self) -> dict[str, str]:
         return self.incident(None).labels
 
-    def incident(self, global_step: int | None) -> Incident:
-        evidence: dict[str, Any] = {
-            "fatal": True,
-            "exception": {"type": self.type, "message": self.message},
-            "stack": stacks.to_json(self.stack),
-            "from_peer": self.from_peer,
-        }
-        what = f"failed with {self.type}"
-        if self.is_oom:
-            what = "failed after running out of memory"
-        elif self.exit_status is not None:
-            what, evidence["exit_status"] = (
-                f"exited with status {self.exit_status}",
-                self.exit_status,
-            )
-        place = stacks.place_in(self.stack)
-        summary = f"The rank {what} in {place}." if place else f"The rank {what}."
-        kind = "oom" if self.is_oom else "crash"
-        return Incident(kind, global_step, summary, self.at, evidence, place, cause="fatal")
+    def incident(self, global_step: int | None, memory: Oom | None = None) -> Incident:
+        """`memory` holds the figures that were taken at an OOM."""
+        crash = (memory or Oom()) if self.is_oom else Crash()
+        crash = crash.revised(
+            fatal=True,
+            exception=Raised(type=self.type, message=self.message),
+            stack=self.stack,
+            from_peer=self.from_peer,
+        )
+        if self.exit_status is not None and not self.is_oom:
+            crash = crash.revised(exit_status=self.exit_status)
+        kind, place = "oom" if self.is_oom else "crash", stacks.place_in(self.stack)
+        summary = fate_of(crash, place).summary
+        return Incident(kind, global_step, summary, self.at, crash, place, cause="fatal")
 
 
 def failure_of(error: BaseException | None) -> Failure | None:

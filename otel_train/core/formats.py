@@ -10,7 +10,7 @@ UNKNOWN = "-"
 def scaled(value: float | None, unit: str = "") -> str:
     if value is None:
         return UNKNOWN
-    gap = " " * bool(unit)
+    gap = " " if unit else ""
     for prefix in ("", "k", "M", "G", "T", "P"):
         if abs(value) < 999.5:
             return f"{value:.3g}{gap}{prefix}{unit}"
@@ -23,7 +23,7 @@ def whole(value: float | None) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def loss(value: float | None) -> str:

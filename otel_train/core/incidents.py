@@ -1,39 +1,33 @@
-"""An incident is one thing that went wrong on one rank, with the evidence for it.
-
-docs/incidents.md lists the evidence of each kind.
-"""
+"""An incident is one thing that went wrong on one rank, with the evidence for it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from otel_train.core.records import IDLE_PHASE, PAUSE_PHASES, Snapshot
+from otel_train.core.evidence import BY_KIND, Crash, Evidence
 from otel_train.core.stacks import Frame
 from otel_train.core.timestamps import timestamp, unix_time
 
-KINDS = ("stall", "crash", "oom", "slow_step", "loss_spike", "nonfinite", "gpu_error")
+KINDS = tuple(BY_KIND)
 _FOUND_AS_A_STEP_ENDS = ("slow_step", "loss_spike", "nonfinite")
 MAX_INCIDENTS = 100
 # Evidence under these keys, at any depth, may hold a user's data, source or folders.
 PRIVATE_KEYS = frozenset({"message", "reason", "path"})
 
-STALL_SECONDS = 10.0
-STALL_STEPS = 3
-PATIENT_PHASES = ("startup", *PAUSE_PHASES)
-PATIENCE = 10
-
 
 @dataclass(frozen=True)
 class Incident:
+    """A detector, a source or the endpoint makes it, and the rank's book gives it an id."""
+
     kind: str
     # The step that it happened in. For what comes between two steps' ends, such as a stall or a
     # crash, the last step that had ended.
     global_step: int | None
     summary: str  # one sentence, with nothing private in it
     began_at: float  # in Unix time, as are the other times
-    evidence: Mapping[str, Any] = field(default_factory=dict)  # of strict JSON values
+    evidence: Evidence = field(default_factory=Evidence)  # of the class for its kind
     place: Frame | None = None  # the line of code to look at
     # Incidents of one kind and cause are repeats of each other.
     cause: str = ""
@@ -57,8 +51,8 @@ class Incident:
     @property
     def is_fatal(self) -> bool:
         """Not once it has ended: a notebook may train on after a cell has failed."""
-        is_failure = self.kind == "crash" or self.evidence.get("fatal") is True
-        return is_failure and self.ended_at is None
+        is_fatal_oom = isinstance(self.evidence, Crash) and self.evidence.fatal
+        return (self.kind == "crash" or is_fatal_oom) and self.ended_at is None
 
     @property
     def is_open_stall(self) -> bool:
@@ -85,7 +79,7 @@ class Incident:
             "steps": list(self.steps),
             **{name: timestamp(at) for name, at in times.items() if at is not None},
             "place": self.place and self.place.to_json(),
-            "evidence": dict(self.evidence),
+            "evidence": self.evidence.to_json(),
         }
 
     def to_row(self, now: float) -> dict[str, Any]:
@@ -97,12 +91,14 @@ class Incident:
         """From `to_json` or `to_row`. None if it is damaged."""
         try:
             last_at, ended_at = (value.get(name) for name in ("last_at", "ended_at"))
+            kind, stored = str(value["kind"]), dict(value.get("evidence", {}))
+            typed = BY_KIND.get(kind, Evidence).from_json(stored)
             return cls(
-                kind=str(value["kind"]),
+                kind=kind,
                 global_step=_whole(value.get("global_step")),
                 summary=str(value["summary"]),
                 began_at=unix_time(value.get("began_at") or value["created_at"]),
-                evidence=dict(value.get("evidence", {})),
+                evidence=typed or Evidence.from_json(stored) or Evidence(),
                 place=Frame.from_json(value.get("place")),
                 cause=str(value.get("cause", "")),
                 pid=_whole(value.get("pid")),
@@ -133,20 +129,3 @@ def public(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: public(part) for key, part in value.items() if key not in PRIVATE_KEYS}
     return [public(part) for part in value] if isinstance(value, list) else value
-
-
-def stall_seconds(longest_step: float | None, phase: str | None) -> float:
-    """How long a rank in this phase may go without a step."""
-    seconds = max(STALL_SECONDS, STALL_STEPS * (longest_step or 0.0))
-    return seconds * PATIENCE if phase in PATIENT_PHASES else seconds
-
-
-def has_reached_target(snapshot: Snapshot) -> bool:
-    step, target = snapshot.global_step, snapshot.target_steps
-    return step is not None and target is not None and step >= target
-
-
-def can_stall(snapshot: Snapshot) -> bool:
-    """Whether we expect another step of this rank, and would see it."""
-    is_training = snapshot.state == "running" and snapshot.phase != IDLE_PHASE
-    return is_training and snapshot.global_step is not None and not has_reached_target(snapshot)

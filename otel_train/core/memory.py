@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
+from otel_train.core.evidence import Oom
 from otel_train.core.stacks import Frame
 
 # In the order in which they are stacked.
@@ -43,7 +43,7 @@ class OomRecord:
     read_at: float
     global_step: int  # of the last step that had ended
     place: Frame | None
-    evidence: Mapping[str, Any]
+    evidence: Oom
 
 
 def sizes_in(message: str) -> dict[str, int]:

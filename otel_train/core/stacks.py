@@ -6,8 +6,11 @@ import functools
 import os
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from types import CodeType, FrameType, TracebackType
 from typing import Any, NamedTuple
+
+from otel_train.core.stored import Stored
 
 MAX_FRAMES = 48
 
@@ -23,6 +26,8 @@ _TRACEBACK_LINE = re.compile(r'(?m)^ *File "(.*)", line (\d+), in (.*)$')
 
 
 class Frame(NamedTuple):
+    """One line of one function."""
+
     file: str  # with no folder above its package, so that anyone may see it
     line: int
     function: str
@@ -52,6 +57,23 @@ class Frame(NamedTuple):
         path, owner = value.get("path"), str(value.get("owner", SCRIPT))
         file, function = str(value.get("file")), str(value.get("function"))
         return cls(file, value["line"], function, owner, path if isinstance(path, str) else None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampledLine(Stored):
+    """A frame that samples of the training thread have found."""
+
+    file: str
+    line: int
+    function: str
+    owner: str = SCRIPT
+    path: str | None = None
+    share: float  # of all the time that was sampled
+    in_worker: bool = False  # it is in a DataLoader's worker, which the thread was waiting for
+
+    @property
+    def frame(self) -> Frame:
+        return Frame(self.file, self.line, self.function, self.owner, self.path)
 
 
 # Outermost first, as in a traceback.

@@ -24,6 +24,8 @@ _LAST_SPAN = "last span"
 
 
 class Forwarder(Worker):
+    """Sends each incident and each trace once, for the ranks that have asked for them."""
+
     def __init__(self, directory: Path) -> None:
         self._outbox = directory / OUTBOX
         self._resource = node_resource(directory)
@@ -67,7 +69,7 @@ class Forwarder(Worker):
 
     def _send_new(self, process: RankProcess, signals: Collection[str]) -> Iterator[bool]:
         # In a file, so that an endpoint that is started again sends nothing twice.
-        path = self._outbox / f"{process.name}{SENT}"
+        path = self._outbox / f"{process.stem}{SENT}"
         rank, is_traced = process.snapshot, "traces" in signals
         current = {_LAST_SPAN, *(incident.id for incident in process.incidents)}
         sent = [name for name in read_json(path) or () if name in current]

@@ -7,9 +7,10 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from otel_train.core.incidents import Incident, latest_versions
+from otel_train.core.profile import Profile
 from otel_train.export.directory import MAX_FILE_BYTES, read_json, write_json
 
 # The rank's own incidents, with its profile and its `Contact`.
@@ -45,22 +46,26 @@ def pid_namespace() -> str | None:
 
 
 def write_incidents(
-    path: Path, contact: Contact, incidents: Sequence[Incident], profile: dict[str, Any] | None
+    path: Path, contact: Contact, incidents: Sequence[Incident], profile: Profile | None
 ) -> None:
     """`path` is the snapshot's. Where they do not all fit, the first and the latest are kept."""
     kept = [incident.to_json() for incident in incidents]
     sizes = [len(json.dumps(incident)) for incident in kept]
     while len(kept) > 1 and sum(sizes) > 0.9 * MAX_FILE_BYTES:
         del kept[1], sizes[1]
-    document = {"contact": contact._asdict(), "incidents": kept, "profile": profile}
+    document = {
+        "contact": contact._asdict(),
+        "incidents": kept,
+        "profile": profile and profile.to_json(),
+    }
     write_json(path.with_suffix(INCIDENTS), document)
 
 
-def read_incidents(path: Path) -> tuple[Contact, list[Incident], dict[str, Any] | None]:
+def read_incidents(path: Path) -> tuple[Contact, list[Incident], Profile | None]:
     """What is missing or damaged is empty."""
     document = read_json(path.with_suffix(INCIDENTS))
     with contextlib.suppress(AttributeError, KeyError, TypeError):
-        profile = document["profile"] if isinstance(document["profile"], dict) else None
+        profile = Profile.from_json(document["profile"])
         return Contact(**document["contact"]), latest_versions(document["incidents"]), profile
     return Contact(), [], None
 

@@ -8,7 +8,7 @@ from typing import Any
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.trace import NonRecordingSpan, set_span_in_context
 
-from otel_train.core import stacks
+from otel_train.core.evidence import Crash, GpuError, Stall
 from otel_train.core.incidents import Incident
 from otel_train.core.records import Snapshot
 from otel_train.core.settings import label_text
@@ -23,7 +23,7 @@ def log_record(incident: Incident, rank: Snapshot, resource: Resource, *, is_tra
     if is_traced and (step := incident.happened_in) is not None:
         span = NonRecordingSpan(context_of(rank.labels, rank.restarts, step))
         context = set_span_in_context(span)
-    harms_card = incident.kind == "gpu_error" and incident.evidence.get("action") != "none"
+    harms_card = isinstance(incident.evidence, GpuError) and incident.evidence.action != "none"
     severity = "ERROR" if incident.is_fatal or harms_card else "WARN"
     record = api.LogRecord(
         timestamp=nanoseconds(incident.began_at),
@@ -40,12 +40,16 @@ def log_record(incident: Incident, rank: Snapshot, resource: Resource, *, is_tra
 
 
 def _attributes(incident: Incident) -> dict[str, Any]:
-    evidence = dict(incident.evidence)
-    exception, stack = evidence.pop("exception", None), stacks.from_json(evidence.pop("stack", ()))
+    evidence = incident.evidence
+    exception = evidence.exception if isinstance(evidence, Crash) else None
+    stack = evidence.stack if isinstance(evidence, Crash | Stall) else ()
+    rest = {
+        key: part for key, part in evidence.to_json().items() if key not in ("exception", "stack")
+    }
     values: dict[str, Any] = {
         "train.incident.kind": incident.kind,
         "train.incident.id": incident.id,
-        "train.incident.evidence": json.dumps(evidence),
+        "train.incident.evidence": json.dumps(rest),
         "train.global_step": incident.global_step,
         "process.pid": incident.pid,
     }
@@ -54,8 +58,8 @@ def _attributes(incident: Incident) -> dict[str, Any]:
         values["code.line.number"] = place.line
         values["code.function.name"] = place.function
     lines = [f'  File "{f.path or f.file}", line {f.line}, in {f.function}\n' for f in stack]
-    if isinstance(exception, dict):
-        kind, message = exception.get("type"), exception.get("message")
+    if exception is not None:
+        kind, message = exception.type, exception.message
         values |= {"exception.type": kind, "exception.message": message}
         ending = f"{kind}: {message}" if message else kind
         values["exception.stacktrace"] = (

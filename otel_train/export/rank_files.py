@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from otel_train.core.catalogue import METRICS
 from otel_train.core.incidents import Incident
 from otel_train.core.outcomes import state_after
+from otel_train.core.rank_state import RankState
 from otel_train.core.records import PHASES, Snapshot
 from otel_train.export import at_exit, incident_files
 from otel_train.export.directory import (
@@ -40,6 +41,8 @@ _last_alive: dict[Path, float] = {}
 
 
 class RankFile:
+    """The rank's own side of its files."""
+
     def __init__(self, directory: Path) -> None:
         self.name = f"rank-{os.getpid()}-{os.urandom(4).hex()}"
         self.path = directory / f"{self.name}.json"
@@ -119,19 +122,19 @@ def live_ranks(directory: Path) -> set[str]:
     return {path.stem for path in directory.glob("rank-*.lock") if is_alive(path)}
 
 
-class RankProcess(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class RankProcess(RankState):
     """All that the directory holds of one process. Its incidents have their private evidence."""
 
-    name: str
-    snapshot: Snapshot
-    incidents: list[Incident]  # oldest first
-    profile: dict[str, Any] | None
+    stem: str  # of its files' names
     contact: incident_files.Contact
     last_phase: str | None  # which the snapshot of a dead rank no longer has
     exit_status: int | None
 
 
 class _Reading(NamedTuple):
+    """A snapshot as the lock and the endpoint's own notes have corrected it."""
+
     snapshot: Snapshot
     observed: list[Incident]
     last_phase: str | None
@@ -165,8 +168,19 @@ class RankReader:
             return None
         contact, own, profile = incident_files.read_incidents(path)
         incidents = sorted([*own, *reading.observed], key=lambda incident: incident.began_at)
-        phase, status = reading.last_phase, reading.exit_status
-        return RankProcess(name, reading.snapshot, incidents, profile, contact, phase, status)
+        snapshot = reading.snapshot
+        since_end = 0.0 if snapshot.state == "running" else snapshot.age_seconds or 0.0
+        return RankProcess(
+            snapshot,
+            incidents,
+            profile,
+            seen_at=time.time() - since_end,
+            pid=contact.pid,
+            stem=name,
+            contact=contact,
+            last_phase=reading.last_phase,
+            exit_status=reading.exit_status,
+        )
 
     def _read(self, path: Path) -> _Reading | None:
         lock_path = path.with_suffix(".lock")

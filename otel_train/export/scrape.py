@@ -17,7 +17,7 @@ from typing import Any
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
 from prometheus_client import CollectorRegistry, generate_latest
 
-from otel_train.export import incident_page
+from otel_train.core import rank_state
 from otel_train.export.collection import Collection
 from otel_train.export.directory import SCRAPED, write_json
 from otel_train.export.rank_files import RankReader
@@ -27,6 +27,8 @@ _EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Answers one request, on a thread of its own."""
+
     server: ScrapeServer
     timeout = 10
     server_version, sys_version = "otel-train", ""
@@ -39,7 +41,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif path == "/healthz":
             self._send(b"ok\n", "text/plain")
         elif path == "/incidents":
-            document = incident_page.document(self.server.ranks.processes())
+            document = rank_state.to_document(self.server.ranks.processes())
             self._send(json.dumps(document).encode(), "application/json")
         elif path == "/metrics":
             body, read_at = self.server.render()

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import re
 from pathlib import Path
-from typing import Any
 
 from otel_train.core import formats, stacks
+from otel_train.core.evidence import Stall
 from otel_train.core.incidents import Incident
 from otel_train.core.records import Snapshot
 from otel_train.export import py_spy
@@ -66,14 +66,12 @@ class Silence:
             cause = "the process has been suspended by a signal or a debugger"
         elif self._why == "gil":
             cause = "a call holds the GIL" + (f", and the rank is in {place}" if place else "")
-        evidence: dict[str, Any] = {
-            "phase": snapshot.phase,
-            "silent": self._why or "unknown",
-            "waits_for_ranks": False,
-            "stack": stacks.to_json(self._stack),
-        }
+        silent = self._why or "unknown"
+        evidence = Stall(
+            phase=snapshot.phase, silent=silent, waits_for_ranks=False, stack=self._stack
+        )
         if self._why_no_stack is not None:
-            evidence["why_no_stack"] = self._why_no_stack
+            evidence = evidence.revised(why_no_stack=self._why_no_stack)
         seconds = snapshot.age_seconds or 0.0
         summary = f"No step has ended for {formats.duration(seconds)}: {cause}."
         return Incident("stall", snapshot.global_step, summary, now - seconds, evidence, place)

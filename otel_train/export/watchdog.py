@@ -9,8 +9,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from otel_train.core.incidents import MAX_INCIDENTS, Incident, can_stall, stall_seconds
+from otel_train.core.criteria import SILENT_SECONDS, can_stall, stall_seconds
+from otel_train.core.evidence import Crash
+from otel_train.core.incidents import MAX_INCIDENTS, Incident
 from otel_train.core.records import Snapshot
+from otel_train.core.summaries import ABORTED_BY_NCCL, fate_of
 from otel_train.core.timestamps import timestamp
 from otel_train.export import cgroups, incident_files
 from otel_train.export.log_append import append_rows
@@ -20,13 +23,13 @@ from otel_train.export.silent_ranks import Silence
 _POLL_SECONDS = 2.0
 # While a silent rank is being looked into.
 _BUSY_POLL_SECONDS = 0.5
-# The rank's heart beats every 2 s or so.
-_SILENT_SECONDS = 5.0
 _CGROUP_SECONDS = 10.0
 
 
 @dataclass
 class _Watched:
+    """What the watchdog remembers of one rank between polls."""
+
     heartbeat: int | None = None
     heard_at: float = field(default_factory=time.monotonic)
     silence: Silence | None = None
@@ -38,6 +41,8 @@ class _Watched:
 
 
 class Watchdog:
+    """The endpoint's main loop polls it."""
+
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._reader = RankReader(directory)
@@ -79,7 +84,7 @@ class Watchdog:
         has_asked = rank.silence is not None and rank.silence.has_asked
         if heartbeat != rank.heartbeat and not has_asked:
             rank.heartbeat, rank.heard_at, rank.silence = heartbeat, now, None
-        is_quiet = has_asked or now - rank.heard_at >= _SILENT_SECONDS
+        is_quiet = has_asked or now - rank.heard_at >= SILENT_SECONDS
         if is_quiet and (process := self._reader.process(name)) is not None:
             self._follow_silence(process, rank)
 
@@ -89,7 +94,7 @@ class Watchdog:
         longest = snapshot.max_step_seconds
         if longest is None and snapshot.steps:  # the first step has no step time
             longest = snapshot.phase_seconds.get("startup")
-        if seconds < _SILENT_SECONDS:
+        if seconds < SILENT_SECONDS:
             if rank.stall is not None:
                 self._record(process, replace(rank.stall, ended_at=time.time()))
             rank.silence = rank.stall = None
@@ -116,7 +121,7 @@ class Watchdog:
         # The exit status of a rank that seems to have finished may be yet to come.
         rank.end_is_settled = snapshot.state != "finished" or status is not None
         written_at = time.time() - (snapshot.age_seconds or 0.0)
-        if rank.stall is not None and written_at > rank.stall.began_at + _SILENT_SECONDS:
+        if rank.stall is not None and written_at > rank.stall.began_at + SILENT_SECONDS:
             self._record(process, replace(rank.stall, ended_at=written_at))  # it did come back
         rank.stall = None
         if snapshot.state in ("running", "finished"):
@@ -141,28 +146,28 @@ class Watchdog:
 
     def _crash(self, process: RankProcess, rank: _Watched, at: float) -> Incident:
         snapshot, status = process.snapshot, process.exit_status
-        path = self._directory / process.name
+        path = self._directory / process.stem
         if (error := incident_files.read_last_error(path)) is not None:
             return error
-        evidence: dict[str, Any] = {"fatal": True, "from_peer": False}
+        crash, thread = Crash(fatal=True, from_peer=False), None
         if snapshot.state == "failed":
-            summary = f"The rank exited with status {status}." if status else "The rank failed."
-            evidence["exit_status"] = status
+            crash = crash.revised(exit_status=status)
         else:
             thread = incident_files.read_aborting_thread(path)
             was_killed = thread is None and rank.kills is not None and rank.kills.has_just_killed()
-            summary = _how_lost(thread, was_killed)
-            evidence |= {
-                "lost": True,
-                "aborted": thread is not None,
-                "killed_for_memory": was_killed,
-                "phase": process.last_phase,
-                "resident_bytes": snapshot.resident_bytes,
-            }
+            crash = crash.revised(
+                lost=True,
+                aborted=thread is not None,
+                killed_for_memory=was_killed,
+                phase=process.last_phase,
+                resident_bytes=snapshot.resident_bytes,
+            )
         # A watchdog such as NCCL's ends a rank that has long been stalled.
         place = next((i.place for i in process.incidents if i.is_open_stall), None)
-        step = snapshot.global_step
-        return Incident("crash", step, summary, at, evidence, place, "fatal")
+        # torch's older NCCL backend names its threads, and nccl2 does not.
+        is_by_nccl = thread is not None and thread.startswith("pt_nccl_")
+        fate = ABORTED_BY_NCCL if is_by_nccl else fate_of(crash, place)
+        return Incident("crash", snapshot.global_step, fate.summary, at, crash, place, "fatal")
 
     def _record(self, process: RankProcess, incident: Incident) -> Incident:
         incident = self._note(process, incident)
@@ -171,7 +176,7 @@ class Watchdog:
 
     def _note(self, process: RankProcess, incident: Incident) -> Incident:
         """Keep it beside the rank's snapshot, under an id."""
-        path = self._directory / process.name
+        path = self._directory / process.stem
         earlier = incident_files.read_observed(path)
         if not incident.id:
             steps = () if incident.global_step is None else (incident.global_step,)
@@ -180,19 +185,6 @@ class Watchdog:
         others = [other for other in earlier if other.id != incident.id]
         incident_files.write_observed(path, [*others[1 - MAX_INCIDENTS :], incident])
         return incident
-
-
-def _how_lost(aborting_thread: str | None, was_killed_for_memory: bool) -> str:
-    if was_killed_for_memory:
-        return "The rank was killed as its cgroup ran out of memory."
-    if aborting_thread is None:
-        return "The rank died without a word, as on SIGKILL or a crash in native code."
-    # torch's older NCCL backend names its threads, and nccl2 does not.
-    if aborting_thread.startswith("pt_nccl_"):
-        return (
-            "The rank was aborted by NCCL's watchdog, as on a timeout, a lost peer or a CUDA error."
-        )
-    return "The rank was aborted with SIGABRT, as on an NCCL timeout or an error in native code."
 
 
 def _end_row(snapshot: Snapshot, at: float) -> dict[str, Any]:

@@ -11,20 +11,22 @@ from typing import Any
 from otel_train.core import formats, messages
 from otel_train.core.plugins import declared_in
 from otel_train.incidents import words
-from otel_train.incidents.evidence import RunEvidence
 from otel_train.incidents.finding import Finding, Section
-from otel_train.incidents.status import Verdict, diagnose
+from otel_train.incidents.run_state import RunState
+from otel_train.incidents.verdict import Verdict, verdict_on
 
 _FINDINGS = "otel_train.incidents.findings"
 _OF_A_KIND = 3
 _EARLIER_STARTS = 3
-# What evidence of the wrong shape, from a damaged log or another version, makes a finding raise.
+# What a finding raises on values that make no sense, as from a damaged log.
 _BAD_EVIDENCE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
 class Account:
-    run: RunEvidence
+    """The diagnosis of one run."""
+
+    run: RunState
     verdict: Verdict  # the first current finding, or else how the run is doing
     findings: tuple[Finding, ...]
     # In words and in figures. Only logs go back to a run's first start.
@@ -38,7 +40,7 @@ class Account:
         return {
             "run_id": self.run.run_id,
             "verdict": self.verdict.sentence,
-            "healthy": self.verdict.healthy,
+            "healthy": bool(self.verdict.healthy),
             "ranks": list(self.verdict.ranks),
             "world_size": self.run.world_size,
             "missing_ranks": self.run.missing,
@@ -47,20 +49,13 @@ class Account:
         }
 
 
-def account_of(run: RunEvidence) -> Account:
+def account_of(run: RunState) -> Account:
     findings = [*_findings(run), *_before_restarts(run)]
     findings.sort(key=lambda f: (f.section, f.at or 0.0, -(f.cost or 0.0)))
-    if findings and findings[0].section == Section.CURRENT:
-        verdict = Verdict(findings[0].sentence, False, findings[0].ranks)
-        # The speed of a run that is broken is beside the point.
-        findings = [finding for finding in findings if finding.section != Section.SPEED]
-    elif run.is_live:
-        verdict = diagnose([rank.snapshot for rank in run.ranks], run.history)
-    else:
-        verdict = _state_in_logs(run)
-    if not verdict.healthy and verdict.ranks:  # a slow rank does stand out
-        findings = [finding for finding in findings if finding.kind != "nothing"]
-    return Account(run, verdict, tuple(_shortened(findings)))
+    # The speed of a run that is broken is beside the point.
+    if any(f.section == Section.CURRENT and not f.only_slows for f in findings):
+        findings = [f for f in findings if f.section != Section.SPEED and not f.only_slows]
+    return Account(run, verdict_on(run, findings), tuple(_shortened(findings)))
 
 
 @functools.cache
@@ -68,7 +63,7 @@ def _declared(name: str) -> list[Callable[..., Any]]:
     return declared_in(_FINDINGS, name)
 
 
-def _findings(run: RunEvidence) -> list[Finding]:
+def _findings(run: RunState) -> list[Finding]:
     findings: list[Finding] = []
     for find in _declared("FIND"):
         try:
@@ -89,15 +84,15 @@ def _unreadable(function: Callable[..., Any], error: Exception) -> Finding:
     return Finding("unreadable", Section.NOTE, sentence)
 
 
-def _before_restarts(run: RunEvidence) -> Iterator[Finding]:
+def _before_restarts(run: RunState) -> Iterator[Finding]:
     """What ended each of the latest earlier starts."""
     for number, ranks in list(enumerate(run.earlier, 1))[-_EARLIER_STARTS:]:
-        start = RunEvidence(run.run_id, ranks, is_live=run.is_live, is_going=False)
+        start = RunState(run.run_id, ranks, is_going=False)
         ends = [finding for finding in _findings(start) if finding.section == Section.CURRENT]
         if first := min(ends, key=lambda finding: finding.at or 0.0, default=None):
-            is_only = run.is_live or len(run.earlier) == 1
-            restart = "a restart" if is_only else f"restart {number}"
-            sentence = f"Before {restart}, {words.as_clause(first.sentence)}."
+            is_numbered = run.has_every_start and len(run.earlier) > 1
+            restart = f"restart {number}" if is_numbered else "a restart"
+            sentence = f"Before {restart}, {words.uncapitalised(first.sentence)}"
             yield replace(first, section=Section.PAST, sentence=sentence, stacks=(), advice=None)
 
 
@@ -111,15 +106,3 @@ def _shortened(findings: list[Finding]) -> Iterator[Finding]:
         if len(own) > _OF_A_KIND:
             more = formats.count(len(own) - _OF_A_KIND, "more finding")
             yield Finding("more", Section.NOTE, f"This leaves out {more} of the kind `{kind}`.")
-
-
-def _state_in_logs(run: RunEvidence) -> Verdict:
-    states = {rank.state for rank in run.ranks}
-    step = max(rank.snapshot.global_step or 0 for rank in run.ranks)
-    if states == {"finished"}:
-        return Verdict(f"The run finished at step {step:,}.", True)
-    if "running" not in states:
-        return Verdict(f"The run was stopped at step {step:,}.", True)
-    if run.is_going:
-        return Verdict(f"The run has reached step {step:,}, and its logs are still growing.", True)
-    return Verdict(f"The logs break off at step {step:,}, as when a job or its node is killed.")

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from otel_train.core.compiles import Compile
+from otel_train.core.evidence import Collective
 from otel_train.core.failures import Failure
 from otel_train.core.records import Facts, Progress, Record, Snapshot, StepRecord
 from otel_train.incidents.book import IncidentBook
@@ -21,7 +22,7 @@ class EvidenceSources(NamedTuple):
     # When each of the latest long garbage collections began and ended, on the monotonic clock.
     gc_pauses: Callable[[], Sequence[tuple[float, float]]]
     compiles_since: Callable[[float], list[Compile]]  # a Unix time
-    unfinished_collectives: Callable[[], list[dict[str, Any]] | None]
+    unfinished_collectives: Callable[[], list[Collective] | None]
     # The snapshots of the ranks that share this one's endpoint.
     node_ranks: Callable[[], Sequence[Snapshot]]
 

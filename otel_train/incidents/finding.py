@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from otel_train.core import stacks
+from otel_train.core import formats, stacks
 from otel_train.core.incidents import Incident
+from otel_train.core.rank_state import RankState
 from otel_train.core.stacks import Frame
 from otel_train.core.timestamps import timestamp
 from otel_train.incidents import words
-from otel_train.incidents.evidence import Rank, RunEvidence
+from otel_train.incidents.run_state import RunState
 
 
 class Section(IntEnum):
@@ -35,7 +36,18 @@ SECTION_TITLES = {
 _FRAMES_SHOWN = 6
 
 
+class Cause(NamedTuple):
+    """Why a run hangs, as far as that is known."""
+
+    sentence: str
+    ranks: Sequence[RankState] = ()  # that hold the others up
+    advice: str | None = None
+    is_harmless: bool = False
+
+
 class StackGroup(NamedTuple):
+    """A stack, and the ranks that share it."""
+
     ranks: tuple[int, ...]
     title: str  # what follows the ranks' numbers, such as "waiting in all_reduce 12"
     stack: Sequence[Frame]
@@ -53,6 +65,8 @@ class StackGroup(NamedTuple):
 
 @dataclass(frozen=True)
 class Finding:
+    """A file in findings/ makes it, and the account puts it in its place."""
+
     kind: str  # an incident's, or a word for what limits the speed
     section: Section
     sentence: str  # or two or three, which can stand alone
@@ -63,11 +77,12 @@ class Finding:
     stacks: tuple[StackGroup, ...] = ()  # the odd one first
     # The incident that it chiefly rests on, and that incident's rank.
     incident: Incident | None = None
-    origin: Rank | None = None
+    origin: RankState | None = None
     place: Frame | None = None
     # Within a section, findings go by their time, or by the share of the run's time that they cost.
     at: float | None = None
     cost: float | None = None
+    only_slows: bool = False  # it is current, but the run goes on training
 
     def to_json(self) -> dict[str, Any]:
         incident = self.incident
@@ -89,15 +104,15 @@ class Finding:
                 {"ranks": list(g.ranks), "title": g.title, "stack": stacks.to_json(g.stack)}
                 for g in self.stacks
             ],
-            "evidence": incident and dict(incident.evidence),
+            "evidence": incident and incident.evidence.to_json(),
         }
 
 
-def numbers(ranks: Sequence[Rank]) -> tuple[int, ...]:
+def numbers(ranks: Sequence[RankState]) -> tuple[int, ...]:
     return tuple(sorted({rank.number for rank in ranks}))
 
 
-def subject(ranks: Sequence[Rank], run: RunEvidence) -> str:
+def subject(ranks: Sequence[RankState], run: RunState) -> str:
     """To begin a sentence: "Rank 3 on gpu-1", "Ranks 0-7 on gpu-1" or "All 64 ranks"."""
     own, hosts = numbers(ranks), {rank.host for rank in ranks}
     if len(own) == run.world_size > 1:
@@ -106,7 +121,15 @@ def subject(ranks: Sequence[Rank], run: RunEvidence) -> str:
     return f"{words.capitalised(words.ranks(own))} on {where}"
 
 
-def others(ranks: Sequence[Rank], named: int, run: RunEvidence) -> str:
+def first_of(ranks: Sequence[RankState], predicate: str) -> str:
+    """A sentence on the first of these ranks, which says how many more do the same."""
+    sentence = f"{words.capitalised(ranks[0].name)} {predicate}"
+    if rest := ranks[1:]:
+        sentence += f" (as {verb(rest, 'does', 'do')} {formats.count(len(rest), 'other rank')})"
+    return f"{sentence}."
+
+
+def others(ranks: Sequence[RankState], named: int, run: RunState) -> str:
     """Those beside the `named` ones: "the other 63 ranks" if that is all of them."""
     own = numbers(ranks)
     if len(own) > 1 and len(own) + named == run.world_size:

@@ -8,8 +8,8 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 from otel_train.core import formats, stacks
 from otel_train.core.timestamps import timestamp
 from otel_train.incidents import words
-from otel_train.incidents.evidence import RunEvidence
 from otel_train.incidents.finding import Finding
+from otel_train.incidents.run_state import RunState
 
 MAX_ROWS = 100
 
@@ -70,7 +70,7 @@ def finding_block(finding: Finding) -> Element:
     return tag("div", *parts, style=f"finding {finding.section.name.lower()}")
 
 
-def incident_table(run: RunEvidence) -> Iterator[Element]:
+def incident_table(run: RunState) -> Iterator[Element]:
     """Each rank's own record, oldest first, if there is any."""
     found = sorted(run.all_incidents(), key=lambda pair: pair[1].began_at)
     if not found:
@@ -82,7 +82,7 @@ def incident_table(run: RunEvidence) -> Iterator[Element]:
         began = timestamp(incident.began_at)[:19].replace("T", " ")
         step = formats.whole(incident.global_step)
         cells = (began, incident.kind, str(rank.number), rank.host, step)
-        repeats = f" It happened {words.times(incident.count)}." * (incident.count > 1)
+        repeats = f" It happened {words.times(incident.count)}." if incident.count > 1 else ""
         summary = prose("td", incident.summary + repeats)
         rows.append(tag("tr", *(tag("td", cell) for cell in cells), summary))
     yield table(("Began (UTC)", "Kind", "Rank", "Host", "Step", "What"), rows, "incidents")

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections import Counter
+from typing import NamedTuple
 
+from otel_train.core.evidence import Oom
 from otel_train.core.memory import GRAPH_POOLS, size
 from otel_train.incidents import words
 
@@ -43,94 +44,89 @@ _ADVICE = {
 }
 
 
-class Verdict(NamedTuple):
-    cause: str
+class OomCause(NamedTuple):
+    """What filled the memory."""
+
+    name: str  # as docs/memory.md has it
     figures: str  # the sentence that shows it
     advice: str
 
 
-def _count(values: Any, name: str) -> float:
-    """0 for what a damaged or older log does not have."""
-    value = values.get(name) if isinstance(values, Mapping) else None
-    return value if isinstance(value, int | float) and 0 < value < 2**63 else 0
-
-
-def request(evidence: Mapping[str, Any]) -> str | None:
+def request(oom: Oom) -> str | None:
     """What the rank did, as it follows the rank's name."""
-    if "phase" not in evidence and "requested_bytes" not in evidence:
+    if oom.phase is None and oom.requested_bytes is None:
         return None
-    asked, memory = _count(evidence, "requested_bytes"), evidence.get("memory")
+    asked = oom.requested_bytes
     what = f"asked for {size(asked)}" if asked else "asked for memory"
-    if memory == "host":
+    if oom.memory == "host":
         what = f"{what} of host memory" if asked else "asked for host memory"
-    phase, shape = str(evidence.get("phase")), evidence.get("batch_shape")
-    what = " ".join(filter(None, [what, _PLACES.get(phase)]))
-    if phase == "optimizer" or not isinstance(shape, list) or {*map(type, shape)} != {int}:
+    if oom.phase in _PLACES:
+        what += f" {_PLACES[oom.phase]}"
+    if oom.phase == "optimizer" or not oom.batch_shape:
         return what
-    sizes = words.shape(shape)
-    if evidence.get("is_largest_batch"):
+    sizes = words.shape(oom.batch_shape)
+    if oom.is_largest_batch:
         return f"{what}, on the largest batch so far ({sizes})"
     return f"{what}, on a batch of {sizes}"
 
 
-def verdict(evidence: Mapping[str, Any]) -> Verdict | None:
-    if evidence.get("memory") == "host":
-        return _on_host(evidence)
-    if not _count(evidence, "capacity_bytes") or "part_bytes" not in evidence:
+def cause_of(oom: Oom) -> OomCause | None:
+    parts = Counter(oom.part_bytes)
+    if oom.memory == "host":
+        return _on_host(oom, parts)
+    if not oom.capacity_bytes or oom.part_bytes is None:
         return None
-    cause, figures = _out_of_reach(evidence) or _wasted(evidence) or _in_use(evidence)
-    advice = "eval" if cause == "activations" and evidence.get("phase") == "eval" else cause
-    return Verdict(cause, figures, _ADVICE[advice])
+    name, figures = _out_of_reach(oom) or _wasted(oom, parts) or _in_use(oom, parts)
+    advice = "eval" if name == "activations" and oom.phase == "eval" else name
+    return OomCause(name, figures, _ADVICE[advice])
 
 
-def _share(evidence: Mapping[str, Any], count: float) -> str:
-    return f"{size(count)} of {size(_count(evidence, 'capacity_bytes'))}"
+def _share(oom: Oom, count: float) -> str:
+    return f"{size(count)} of {size(oom.capacity_bytes or 0)}"
 
 
-def _out_of_reach(evidence: Mapping[str, Any]) -> tuple[str, str] | None:
-    asked, allowed = _count(evidence, "requested_bytes"), _count(evidence, "allowed_bytes")
-    if asked > (capacity := _count(evidence, "capacity_bytes")):
+def _out_of_reach(oom: Oom) -> tuple[str, str] | None:
+    asked, allowed = oom.requested_bytes or 0, oom.allowed_bytes or 0
+    if asked > (capacity := oom.capacity_bytes or 0):
         return "one tensor", f"That one tensor is larger than the device's {size(capacity)}."
-    if allowed and asked <= _count(evidence, "free_bytes"):
-        return "limit", f"The process may use only {_share(evidence, allowed)}."
+    if allowed and asked <= (oom.free_bytes or 0):
+        return "limit", f"The process may use only {_share(oom, allowed)}."
     return None
 
 
-def _wasted(evidence: Mapping[str, Any]) -> tuple[str, str] | None:
+def _wasted(oom: Oom, parts: Counter[str]) -> tuple[str, str] | None:
     """The largest amount without which the request would have fitted."""
-    capacity, free = _count(evidence, "capacity_bytes"), _count(evidence, "free_bytes")
-    cache, grown = _count(evidence["part_bytes"], "cache"), _count(evidence, "grown_bytes")
-    outside = (
-        capacity - free - _count(evidence, "reserved_bytes") if "free_bytes" in evidence else 0
-    )
-    pools = _count(evidence["part_bytes"], GRAPH_POOLS)
+    capacity, free = oom.capacity_bytes or 0, oom.free_bytes or 0
+    cache, grown = parts["cache"], oom.grown_bytes
+    outside = 0 if oom.free_bytes is None else capacity - free - (oom.reserved_bytes or 0)
+    pools = parts[GRAPH_POOLS]
     amounts = {"another process": outside - _OWN_OVERHEAD, "leak": grown, GRAPH_POOLS: pools}
     # torch empties its cache before it gives up. Another library's request cannot make it do so.
-    amounts["cache" if evidence.get("outside_allocator") else "fragmentation"] = cache
+    amounts["cache" if oom.outside_allocator else "fragmentation"] = cache
     cause = max(amounts, key=amounts.__getitem__)
-    shortfall = _count(evidence, "requested_bytes") - free
+    shortfall = (oom.requested_bytes or 0) - free
     if amounts[cause] < max(_LARGE_SHARE * capacity, shortfall):
         return None
     return cause, {
         "another process": "Another process, or a library that allocates outside torch, held "
-        f"{_share(evidence, outside)}.",
-        "fragmentation": f"The memory was fragmented: {_share(evidence, cache)} was free in "
+        f"{_share(oom, outside)}.",
+        "fragmentation": f"The memory was fragmented: {_share(oom, cache)} was free in "
         "torch's cache, but in pieces that were too small.",
-        "cache": f"torch's cache held {_share(evidence, cache)} unused, which this request, from "
+        "cache": f"torch's cache held {_share(oom, cache)} unused, which this request, from "
         "outside torch's allocator, could not draw on.",
-        GRAPH_POOLS: f"The private pools of CUDA graphs held {_share(evidence, pools)}, which "
+        GRAPH_POOLS: f"The private pools of CUDA graphs held {_share(oom, pools)}, which "
         "nothing outside those graphs can use.",
-        "leak": f"Memory leaked: {_share(evidence, grown)} had piled up from step to step.",
+        "leak": f"Memory leaked: {_share(oom, grown)} had piled up from step to step.",
     }[cause]
 
 
-def _in_use(evidence: Mapping[str, Any]) -> tuple[str, str]:
-    parts, phase = evidence["part_bytes"], evidence.get("phase")
+def _in_use(oom: Oom, parts: Counter[str]) -> tuple[str, str]:
+    phase = oom.phase
     names = ("activations", "optimizer", "other", GRAPH_POOLS)
-    held = {name: _count(parts, name) for name in names}
-    held["weights"] = _count(parts, "parameters") + _count(parts, "gradients")
+    held = {name: parts[name] for name in names}
+    held["weights"] = parts["parameters"] + parts["gradients"]
     # What was asked for would have gone to the part that this phase fills.
-    needs, asked = dict(held), _count(evidence, "requested_bytes")
+    needs, asked = dict(held), oom.requested_bytes or 0
     if phase in ("forward", "backward", "eval"):
         needs["activations"] += asked
     cause = "optimizer" if phase == "optimizer" else max(needs, key=needs.__getitem__)
@@ -144,13 +140,12 @@ def _in_use(evidence: Mapping[str, Any]) -> tuple[str, str]:
     beside = ""
     if cause == "optimizer":
         beside = f", beside {size(held['weights'])} of parameters and gradients"
-    return cause, f"{subject} held {_share(evidence, held[cause])}{beside}."
+    return cause, f"{subject} held {_share(oom, held[cause])}{beside}."
 
 
-def _on_host(evidence: Mapping[str, Any]) -> Verdict:
-    parts = evidence.get("part_bytes")
-    model = sum(_count(parts, name) for name in ("parameters", "gradients", "optimizer"))
-    resident = _count(evidence, "resident_bytes")
+def _on_host(oom: Oom, parts: Counter[str]) -> OomCause:
+    model = sum(parts[name] for name in ("parameters", "gradients", "optimizer"))
+    resident = oom.resident_bytes or 0
     figures = [f"The process held {size(resident)}."] if resident else []
     figures += [f"The model and its optimizer took {size(model)}."] if model else []
-    return Verdict("host", " ".join(figures), _ADVICE["host"])
+    return OomCause("host", " ".join(figures), _ADVICE["host"])

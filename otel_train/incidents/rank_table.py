@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from otel_train.core import formats
 from otel_train.core.records import AXES, Snapshot
-from otel_train.incidents.status import is_advancing, rank_of
+from otel_train.incidents.run_state import RunState
 
 
-def cells(snapshots: Sequence[Snapshot]) -> tuple[list[str], dict[int, list[str]]]:
+def cells(run: RunState) -> tuple[list[str], dict[int, list[str]]]:
     """The columns' titles, and each rank's row."""
+    snapshots = [rank.snapshot for rank in run.ranks]
     axes = [a for a in AXES if any(s.labels.get(f"{a}_rank", "0") != "0" for s in snapshots)]
     titles = ["rank", "host", *axes, "step", "phase", "loss", "tok/s", "MFU", "memory", "ETA"]
-    has_eta = is_advancing(snapshots)
+    has_eta = not run.is_overdue and not any(rank.has_failed for rank in run.ranks)
     return titles, {
-        rank_of(snapshot): [
+        int(snapshot.labels["rank"]): [
             snapshot.labels["rank"],
             snapshot.labels.get("host", formats.UNKNOWN),
             *(snapshot.labels.get(f"{axis}_rank", formats.UNKNOWN) for axis in axes),
@@ -31,12 +30,17 @@ def cells(snapshots: Sequence[Snapshot]) -> tuple[list[str], dict[int, list[str]
     }
 
 
-def summary(snapshots: Sequence[Snapshot]) -> str:
+def summary(run: RunState) -> str:
+    snapshots = [rank.snapshot for rank in run.ranks]
     info = next((snapshot.info for snapshot in snapshots if snapshot.info), {})
     size = info.get("world_size", str(len(snapshots)))
     count = size if size == str(len(snapshots)) else f"{len(snapshots)} of {size}"
     sizes = [f"{axis} {n}" for axis in AXES if (n := info.get(f"{axis}_size", "1")) != "1"]
-    words = [info.get("model"), f"{count} rank{'s' * (size != '1')}", " x ".join(sizes)]
+    words = [
+        info.get("model"),
+        f"{count} rank" if size == "1" else f"{count} ranks",
+        " x ".join(sizes),
+    ]
     return formats.printable(", ".join(filter(None, words)))
 
 

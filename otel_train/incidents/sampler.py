@@ -8,11 +8,11 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from otel_train.core import stacks
 from otel_train.core.faults import Faults
-from otel_train.core.stacks import Frame, Location
+from otel_train.core.stacks import Frame, Location, SampledLine
 from otel_train.core.threads import start_thread
 from otel_train.incidents import workers
 from otel_train.incidents.threads import locations_of
@@ -34,6 +34,8 @@ _PHASE_FILES = {
 
 
 class Sample(NamedTuple):
+    """Where the training thread was at one moment."""
+
     at: float  # on the monotonic clock
     seconds: float  # since the sample before
     place: Frame | None
@@ -132,10 +134,10 @@ class LineTimes:
         if sample.place is not None:
             self._lines[sample.place, sample.in_worker] += sample.seconds  # type: ignore[assignment]
 
-    def to_json(self) -> list[dict[str, Any]]:
+    def costliest(self) -> list[SampledLine]:
         """The lines with the most time, each with its share of all that was sampled."""
         return [
-            {**place.to_json(), "share": round(share, 3), "in_worker": in_worker}
+            SampledLine(**place.to_json(), share=round(share, 3), in_worker=in_worker)
             for (place, in_worker), seconds in self._lines.most_common(3)
             if (share := seconds / self.seconds) >= 0.1
         ]

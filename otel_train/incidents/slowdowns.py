@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import median
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from otel_train.core import formats
+from otel_train.core.evidence import SlowStep
 from otel_train.core.incidents import Incident
 from otel_train.core.records import OUTSIDE_STEPS, STEP_PHASES, StepRecord
 from otel_train.core.stacks import Frame
@@ -26,6 +27,8 @@ class _Growth(NamedTuple):
 
 
 class Slowdown(NamedTuple):
+    """Slow steps, and the usual ones to compare them with."""
+
     usual: Sequence[StepRecord]
     first: StepRecord
     slow: Sequence[StepRecord]  # the one slow step, or the latest of a lasting rise
@@ -89,31 +92,31 @@ def explain(
     paused = sum(s.phase_seconds.get(name, 0.0) for s in slowdown.slow for name in OUTSIDE_STEPS)
     is_clear = paused < _CAUSE_SHARE * (seconds - usual) * steps
     samples = sources.samples(*span) if is_clear else []
-    lines = LineTimes([s for s in samples if is_spread or s.phase == phase] or samples).to_json()
+    lines = LineTimes([s for s in samples if is_spread or s.phase == phase] or samples).costliest()
     compiles = [c for c in sources.compiles_since(unix_span[0]) if c.began_at < unix_span[1]]
     compiles = sorted(compiles, key=lambda c: -c.seconds) if is_clear else []
     compiling = sum(_overlap((c.began_at, c.began_at + c.seconds), unix_span) for c in compiles)
     collecting = sum(_overlap(pause, span) for pause in sources.gc_pauses()) if is_clear else 0.0
     usual_tokens, tokens = slowdown.compare(lambda step: step.tokens) or (None, None)
-    evidence: dict[str, Any] = {
-        "is_lasting": slowdown.is_lasting,
-        "step_seconds": round(seconds, 6),
-        "usual_seconds": round(usual, 6),
-        "phase": phase,
-        "phase_growth_seconds": {name: round(growth.grown, 6) for name, growth in phases.items()},
-        "wait_growth_seconds": round(slowdown.growth(_waited).grown, 6),
-        "lines": lines,
-        "compile_seconds": round(compiling / steps, 6),
-        "compiles": [c.to_json() for c in compiles[:3]],
-        "gc_seconds": round(collecting / steps, 6),
-        "alloc_retries": sum(
+    evidence = SlowStep(
+        is_lasting=slowdown.is_lasting,
+        step_seconds=round(seconds, 6),
+        usual_seconds=round(usual, 6),
+        phase=phase,
+        phase_growth_seconds={name: round(growth.grown, 6) for name, growth in phases.items()},
+        wait_growth_seconds=round(slowdown.growth(_waited).grown, 6),
+        lines=lines,
+        compile_seconds=round(compiling / steps, 6),
+        compiles=[c.note() for c in compiles[:3]],
+        gc_seconds=round(collecting / steps, 6),
+        alloc_retries=sum(
             count for *between, count in retries if _overlap((between[0], between[1]), span)
         ),
-        "tokens": tokens,
-        "usual_tokens": usual_tokens,
-    }
-    cause = evidence["cause"] = _cause(evidence, is_spread)
-    place = Frame.from_json(lines[0]) if lines and cause != "spread" else None
+        tokens=tokens,
+        usual_tokens=usual_tokens,
+    )
+    evidence = evidence.revised(cause=(cause := _cause(evidence, is_spread)))
+    place = lines[0].frame if lines and cause != "spread" else None
     if cause == "compile":
         place = compiles[0].place or place
     key = [cause, *(["lasting"] if slowdown.is_lasting else [])]
@@ -125,42 +128,41 @@ def explain(
     )
 
 
-def _cause(evidence: Mapping[str, Any], is_spread: bool) -> str:
-    enough = _CAUSE_SHARE * (evidence["step_seconds"] - evidence["usual_seconds"])
-    tokens, usual_tokens = evidence["tokens"], evidence["usual_tokens"]
+def _token_ratio(evidence: SlowStep) -> float:
+    """The step's tokens over the usual number, or 0 if they are not counted."""
+    return (evidence.tokens or 0.0) / evidence.usual_tokens if evidence.usual_tokens else 0.0
+
+
+def _cause(evidence: SlowStep, is_spread: bool) -> str:
+    enough = _CAUSE_SHARE * (evidence.step_seconds - evidence.usual_seconds)
     # In the order of what explains what: a compile collects garbage, and a new shape compiles.
     signs = {
-        "compile": evidence["compile_seconds"] >= enough,
-        "gc": evidence["gc_seconds"] >= enough,
-        "waiting": evidence["wait_growth_seconds"] >= enough,
-        "allocator": evidence["alloc_retries"] > 0,
-        "batch": bool(usual_tokens)
-        and evidence["phase"] in ("forward", "backward")
-        and (tokens / usual_tokens - 1) * evidence["usual_seconds"] >= enough,
+        "compile": evidence.compile_seconds >= enough,
+        "gc": evidence.gc_seconds >= enough,
+        "waiting": evidence.wait_growth_seconds >= enough,
+        "allocator": evidence.alloc_retries > 0,
+        "batch": evidence.phase in ("forward", "backward")
+        and (_token_ratio(evidence) - 1) * evidence.usual_seconds >= enough,
         "spread": is_spread,
     }
     return next((cause for cause, is_seen in signs.items() if is_seen), "code")
 
 
-def _summary(step: int, evidence: Mapping[str, Any], place: Frame | None) -> str:
-    seconds, usual = (formats.duration(evidence[k]) for k in ("step_seconds", "usual_seconds"))
-    what = f"Step {step:,} took {seconds} instead of {usual}"
-    if evidence["is_lasting"]:
-        what = f"From step {step:,} on, a step took {seconds} instead of {usual}"
-    cause, phase = evidence["cause"], words.PHASES[evidence["phase"]]
+def _summary(step: int, evidence: SlowStep, place: Frame | None) -> str:
+    cause, phase = evidence.cause, words.PHASES[evidence.phase]
     if cause == "compile":
-        why = words.compiled(evidence["compiles"][0])
+        why = words.compiled(evidence.compiles[0])
     elif cause == "gc":
-        why = f"garbage collection took {formats.duration(evidence['gc_seconds'])}"
+        why = f"garbage collection took {formats.duration(evidence.gc_seconds)}"
     elif cause == "waiting":
         why = "the rank waited for other ranks"
     elif cause == "allocator":
         why = f"the allocator had to empty its cache and try again, and {phase} grew"
     elif cause == "batch":
-        why = f"it had {evidence['tokens'] / evidence['usual_tokens']:.1f} times the usual tokens"
+        why = f"it had {_token_ratio(evidence):.1f} times the usual tokens"
     elif cause == "spread":
         why = "the extra time is spread over several phases"
     else:
         why = f"the time went to {phase}"
-        why += f", in {words.line(evidence['lines'][0])}" if place else ""
-    return f"{what}: {why}."
+        why += f", in {words.line(evidence.lines[0])}" if place else ""
+    return f"{words.slow_step(step, evidence)}: {why}."

@@ -14,10 +14,11 @@ from otel_train.core.failures import Failure
 from otel_train.core.faults import Faults
 from otel_train.core.incidents import Incident
 from otel_train.core.plugins import declared_in
+from otel_train.core.profile import Profile
 from otel_train.core.records import Facts, Progress, Record, Snapshot, StepRecord
 from otel_train.incidents.book import IncidentBook
 from otel_train.incidents.detector import EvidenceSources, Moment
-from otel_train.incidents.profile import Profile
+from otel_train.incidents.profiler import Profiler
 
 _MAX_WAITING = 65536
 # A new profile is made after a quarter of the time so far, but within these bounds.
@@ -29,7 +30,7 @@ class News(NamedTuple):
 
     changed: list[Incident]
     incidents: list[Incident]  # all that are kept
-    profile: dict[str, Any] | None
+    profile: Profile | None
 
 
 class IncidentWatch:
@@ -37,9 +38,9 @@ class IncidentWatch:
 
     def __init__(self, sources: EvidenceSources, faults: Faults) -> None:
         self.book = IncidentBook()
-        self._profile = Profile(sources)
+        self._profiler = Profiler(sources)
         makers = declared_in("otel_train.incidents.detectors", "DETECTOR")
-        checks = [self._profile.add, *(make(self.book, sources).check for make in makers)]
+        checks = [self._profiler.add, *(make(self.book, sources).check for make in makers)]
         self._checks = [faults.guard("capture", check) for check in checks]
         self._steps: deque[StepRecord] = deque(maxlen=_MAX_WAITING)
         self._others: deque[Record] = deque(maxlen=_MAX_WAITING)
@@ -48,7 +49,7 @@ class IncidentWatch:
         self._may_rest = False
         self._started_at = time.perf_counter()
         self._profile_due_at = -math.inf
-        self._latest_profile: dict[str, Any] | None = None
+        self._latest_profile: Profile | None = None
         self._lock = threading.Lock()
 
     def add(self, record: Record) -> None:
@@ -109,7 +110,7 @@ class IncidentWatch:
 
     def _news(self, now: float, final: bool) -> News | None:
         changed, profile = self.book.take_unwritten(now, final=final), None
-        if (final or now >= self._profile_due_at) and (profile := self._profile.to_json()):
+        if (final or now >= self._profile_due_at) and (profile := self._profiler.profile()):
             least, most = _PROFILE_SECONDS
             self._profile_due_at = now + min(max((now - self._started_at) / 4, least), most)
             self._latest_profile = profile

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from otel_train.core import formats
-from otel_train.core.stacks import Frame
+from otel_train.core.compiles import CompileNote
+from otel_train.core.evidence import SlowStep
+from otel_train.core.stacks import SampledLine
 
 _RANGES_NAMED = 6
 
@@ -33,16 +34,21 @@ REMEDIES = {
 }
 
 
-def line(sampled: Mapping[str, Any]) -> str:
-    """One of the lines that samples have found."""
-    where = " of a DataLoader worker" if sampled.get("in_worker") else ""
-    return f"{Frame.from_json(sampled)}{where}"
+def line(sampled: SampledLine) -> str:
+    where = " of a DataLoader worker" if sampled.in_worker else ""
+    return f"{sampled.frame}{where}"
 
 
-def compiled(event: Mapping[str, Any]) -> str:
-    verb = "recompiled" if event["is_recompile"] else "compiled"
-    because = f" because {event['trigger']}" if event["trigger"] else ""
-    return f"torch {verb} {Frame.from_json(event['place']) or 'a function'}{because}"
+def compiled(event: CompileNote) -> str:
+    verb = "recompiled" if event.is_recompile else "compiled"
+    because = f" because {event.trigger}" if event.trigger else ""
+    return f"torch {verb} {event.place or 'a function'}{because}"
+
+
+def slow_step(step: int | None, slow: SlowStep) -> str:
+    seconds, usual = formats.duration(slow.step_seconds), formats.duration(slow.usual_seconds)
+    number, took = formats.whole(step), f"took {seconds} instead of {usual}"
+    return f"From step {number} on, a step {took}" if slow.is_lasting else f"Step {number} {took}"
 
 
 def ranks(numbers: Iterable[int]) -> str:
@@ -68,8 +74,8 @@ def capitalised(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
-def as_clause(sentence: str) -> str:
-    return sentence[:1].lower() + sentence[1:].removesuffix(".")
+def uncapitalised(text: str) -> str:
+    return text[:1].lower() + text[1:]
 
 
 def times(count: int) -> str:
@@ -80,6 +86,6 @@ def shape(batch: Sequence[int]) -> str:
     return " x ".join(f"{size:,}" for size in batch) if len(batch) > 1 else f"{batch[0]:,} rows"
 
 
-def lines(sampled: Sequence[Mapping[str, Any]]) -> str:
-    parts = [f"{one['share']:.0%} in {line(one)}" for one in sampled]
+def lines(sampled: Sequence[SampledLine]) -> str:
+    parts = [f"{one.share:.0%} in {line(one)}" for one in sampled]
     return f"Of that time, samples put {formats.listed(parts)}."

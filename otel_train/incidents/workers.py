@@ -12,12 +12,11 @@ import os
 import socket
 import time
 from multiprocessing.connection import wait
-from typing import NamedTuple
 
 from otel_train.core import stacks
+from otel_train.core.evidence import BusyWorker
 from otel_train.core.interruptions import pass_on_interruption, tolerating
 from otel_train.core.patches import Args, Kwargs
-from otel_train.core.stacks import Frame
 from otel_train.core.threads import signals_blocked
 from otel_train.core.users import Users
 from otel_train.incidents.threads import stack_of_thread
@@ -32,11 +31,6 @@ _QUIETLY = getattr(socket, "MSG_NOSIGNAL", 0)
 # Our ends, and both ends while a thread is forking.
 _workers: list[socket.socket] = []
 _forking: dict[int, tuple[socket.socket, socket.socket]] = {}
-
-
-class BusyWorker(NamedTuple):
-    pid: int
-    stack: list[Frame]
 
 
 def busy_workers() -> list[BusyWorker]:
@@ -54,7 +48,7 @@ def busy_workers() -> list[BusyWorker]:
                 asked.remove(worker)
                 pid, frames = json.loads(_receive(worker).strip().rpartition(b"\n")[2] or "[0, []]")
                 if frames:
-                    found.append(BusyWorker(pid, stacks.from_json(frames)))
+                    found.append(BusyWorker(pid=pid, stack=stacks.from_json(frames)))
     return found
 
 

@@ -224,7 +224,7 @@ class StepAssembler:
         if not on_training_thread or "checkpoint" not in self._spans:
             self.last_checkpoint_at = at
 
-    def _oom(self, at: float, found: tuple[Any, Mapping[str, Any]]) -> None:
+    def _oom(self, at: float, found: tuple[Any, Any]) -> None:
         self.ooms.append(OomRecord(at, self.global_step, *found))
 
     # The backward, and the loss.

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from otel_train.core import events, stacks
+from otel_train.core.evidence import Oom
 from otel_train.core.memory import GRAPH_POOLS, sizes_in
 from otel_train.core.outcomes import is_host_oom
 from otel_train.core.records import MemoryRecord
@@ -57,7 +58,7 @@ class Ooms:
                 evidence["outside_allocator"] = True
                 pools = free_in_private_pools(self._probe.devices.memory.device)
             evidence |= self._memory(reading, evidence["phase"], pools)
-        self._record(evidence)
+        self._record(Oom(**evidence))
 
     def _memory(self, reading: MemoryRecord, phase: str, pools: int) -> dict[str, Any]:
         allocated, reserved = reading.allocated_bytes, reading.reserved_bytes
@@ -87,7 +88,7 @@ class Ooms:
         parts = {
             name: getattr(held, name) or 0 for name in ("parameters", "gradients", "optimizer")
         }
-        self._record({"memory": "host", **self._circumstances(error, phase), "part_bytes": parts})
+        self._record(Oom(memory="host", **self._circumstances(error, phase), part_bytes=parts))
 
     def _circumstances(self, error: BaseException, phase: str) -> dict[str, Any]:
         forwards = self._probe.forwards
@@ -105,6 +106,6 @@ class Ooms:
             return "forward" if torch.is_grad_enabled() or private.in_custom_function() else "eval"
         return "other" if probe.updates or probe.forwards.signature else "startup"
 
-    def _record(self, evidence: dict[str, Any]) -> None:
+    def _record(self, evidence: Oom) -> None:
         place = stacks.place_in(stacks.stack_of(next(stack.frames())))
         self._probe.recorder.queue.append((events.OOM, perf_counter(), (place, evidence)))

@@ -9,13 +9,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 from otel_train.core import messages
 from otel_train.core.faults import Faults
 from otel_train.core.incidents import Incident
 from otel_train.core.layers import LayerRecord
 from otel_train.core.plugins import declared_in
+from otel_train.core.profile import Profile
 from otel_train.core.records import Facts, Record, ScalarRecord, Snapshot, StepRecord
 from otel_train.core.settings import Settings
 from otel_train.runlog import lead, rows
@@ -29,6 +29,8 @@ _CARRIED = ("scalars", "incident")
 
 
 class Journal:
+    """Makes rows of a rank's records and incidents, and hands them to each output's thread."""
+
     @classmethod
     def if_wanted(
         cls, settings: Settings, faults: Faults, close_first: Callable[[], object]
@@ -65,7 +67,7 @@ class Journal:
         self._carried: list[Row] = []  # from a log that was begun under another run id
         self._sampled_at = -math.inf
         self._incidents: deque[Incident] = deque(maxlen=MAX_ROWS)
-        self._profile: dict[str, Any] | None = None  # until the next sample takes it
+        self._profile: Profile | None = None  # until the next sample takes it
         # The rank's file, once it has been opened.
         self.log_path: str | None = None
 
@@ -79,7 +81,7 @@ class Journal:
         elif isinstance(record, ScalarRecord) and record.values:
             self._records.append((record, record.logged_at))
 
-    def add_incidents(self, incidents: Iterable[Incident], profile: dict[str, Any] | None) -> None:
+    def add_incidents(self, incidents: Iterable[Incident], profile: Profile | None) -> None:
         self._incidents += incidents
         self._profile = profile or self._profile
 
@@ -144,7 +146,7 @@ class Journal:
         row, profile = rows.sample_row(snapshot, now, final=final), self._profile
         if not final:
             self._profile = None
-        return row if profile is None else row | {"profile": profile}
+        return row if profile is None else row | {"profile": profile.to_json()}
 
     def _open(self, snapshot: Snapshot, *, on_every_rank: bool) -> list[Outlet]:
         folder, rank = rows.safe_name(snapshot.labels["run_id"]), snapshot.labels["rank"]

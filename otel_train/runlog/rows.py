@@ -8,10 +8,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from otel_train.core.config import json_number
 from otel_train.core.layers import LayerRecord
 from otel_train.core.records import ScalarRecord, Snapshot, StepRecord
 from otel_train.core.settings import Settings
+from otel_train.core.stored import json_number
 from otel_train.core.timestamps import timestamp
 
 FORMAT = 1

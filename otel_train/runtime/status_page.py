@@ -6,7 +6,7 @@ import socket
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
-from otel_train.export import incident_page
+from otel_train.core import rank_state
 from otel_train.export.rank_files import RankReader
 from otel_train.incidents import markup, rank_table
 from otel_train.incidents.account import Account, account_of
@@ -45,7 +45,7 @@ footer {{ margin-top: 32px; }}
 
 def render(ranks: RankReader) -> str:
     # It is made from what /incidents gives, so it can show nothing that is private.
-    runs = live_runs(ranks.read(), [incident_page.document(ranks.processes())])
+    runs = live_runs(ranks.read(), [rank_state.to_document(ranks.processes())])
     parts = [tag("h1", f"Training on {socket.gethostname()}")]
     parts += [part for run in runs for part in _run(account_of(run))]
     if not runs:
@@ -57,17 +57,20 @@ def render(ranks: RankReader) -> str:
 
 def _run(account: Account) -> Iterator[Element]:
     run, verdict = account.run, account.verdict
-    snapshots = [rank.snapshot for rank in run.ranks]
     yield tag("h2", run.run_id)
-    yield tag("p", rank_table.summary(snapshots), style="quiet")
+    yield tag("p", rank_table.summary(run), style="quiet")
     if not (current := account.section(Section.CURRENT)):
-        style = "healthy" if verdict.healthy else "current"
+        style = {True: "healthy", None: "note", False: "current"}[verdict.healthy]
         yield tag("div", prose("p", verdict.sentence), style=f"finding {style}")
     yield from map(markup.finding_block, current)
     yield tag("h3", "Ranks")
-    titles, cells = rank_table.cells(snapshots)
+    titles, cells = rank_table.cells(run)
     rows = (
-        tag("tr", *(tag("td", cell) for cell in own), style="blamed" * (number in verdict.ranks))
+        tag(
+            "tr",
+            *(tag("td", cell) for cell in own),
+            style="blamed" if number in verdict.ranks else "",
+        )
         for number, own in cells.items()
     )
     yield markup.table(titles, rows)

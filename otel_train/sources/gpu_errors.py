@@ -10,10 +10,12 @@ from functools import partial
 from typing import Any
 
 from otel_train.core import messages, xids
+from otel_train.core.evidence import GpuError
 from otel_train.core.faults import Faults
 from otel_train.core.incidents import Incident
 from otel_train.core.records import Facts
 from otel_train.core.sources import Source
+from otel_train.core.summaries import card_did
 from otel_train.core.threads import start_thread
 from otel_train.sources.nvml import obstacle
 
@@ -23,16 +25,16 @@ _PAUSE_SECONDS = 0.05
 _MANY_ERRORS = 5
 
 
-def _incident(xid: int) -> Incident:
-    meaning, action = xids.look_up(xid)
-    summary = f"The card reported XID {xid}" + (f", which means {meaning}." if meaning else ".")
-    is_gone = xid == xids.FALLEN_OFF_BUS
-    return _gpu_error(summary, str(xid), action, xid=xid, meaning=meaning, is_gone=is_gone)
-
-
-def _gpu_error(summary: str, cause: str, action: xids.Action, **known: Any) -> Incident:
-    evidence = {"xid": None, "meaning": None, "is_gone": False, **known, "action": action}
-    evidence["is_hardware"] = None if action == "inspect" else action == "drain"
+def _incident(cause: str, action: xids.Action, xid: int | None = None, error: str = "") -> Incident:
+    """`error` is NVML's own."""
+    evidence = GpuError(
+        xid=xid,
+        meaning=None if xid is None else xids.look_up(xid).meaning,
+        is_gone=cause == "gone" or xid == xids.FALLEN_OFF_BUS,
+        action=action,
+        is_hardware=None if action == "inspect" else action == "drain",
+    )
+    summary = f"The card {card_did(evidence, cause)}" + (f" ({error})." if error else ".")
     return Incident("gpu_error", None, summary, time.time(), evidence, cause=cause)
 
 
@@ -73,8 +75,7 @@ class GpuErrors(Source):
             try:
                 self._open_and_watch(pynvml, uuid)
             except pynvml.NVMLError_GpuIsLost:
-                summary = "The card is gone: NVML can no longer reach it."
-                self._found.append(_gpu_error(summary, "gone", "drain", is_gone=True))
+                self._found.append(_incident("gone", "drain"))
 
     def _open_and_watch(self, nvml: Any, uuid: str) -> None:
         """The card is asked for again after any error that may pass."""
@@ -124,8 +125,8 @@ class GpuErrors(Source):
     def _wait_for_xid(self, nvml: Any, events: Any) -> None:
         try:
             with contextlib.suppress(nvml.NVMLError_Timeout):
-                event = nvml.nvmlEventSetWait_v2(events, int(1000 * _WAIT_SECONDS))
-                self._found.append(_incident(event.eventData))
+                xid = nvml.nvmlEventSetWait_v2(events, int(1000 * _WAIT_SECONDS)).eventData
+                self._found.append(_incident(str(xid), xids.look_up(xid).action, xid))
             self._failed_waits = 0
         except nvml.NVMLError as error:
             self._examine(nvml, error)
@@ -147,8 +148,9 @@ class GpuErrors(Source):
             self._failed_readings += 1
             if self._failed_readings == _MANY_ERRORS:
                 # A container that has lost its right to the device gets the same answer.
-                summary = f"The card no longer answers NVML ({messages.describe(error)})."
-                self._found.append(_gpu_error(summary, "no answer", "inspect"))
+                self._found.append(
+                    _incident("no answer", "inspect", error=messages.describe(error))
+                )
 
     def _examine(self, nvml: Any, error: Any) -> None:
         """Act on the errors that say by themselves what state the card is in."""
@@ -156,7 +158,7 @@ class GpuErrors(Source):
             raise error
         if error.value == nvml.NVML_ERROR_RESET_REQUIRED and not self._needs_reset:
             self._needs_reset = True
-            self._found.append(_gpu_error("The card needs a reset.", "reset", "drain"))
+            self._found.append(_incident("reset", "drain"))
 
 
 SOURCE = GpuErrors

@@ -3,7 +3,7 @@
 import pytest
 
 from otel_train import Snapshot
-from otel_train.incidents.status import diagnose
+from tests.support.accounts import diagnose
 from tests.support.processes import run_cases
 from tests.support.restaging import Staged
 

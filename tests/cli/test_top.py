@@ -5,7 +5,7 @@ import pytest
 import otel_train
 from otel_train import Snapshot
 from otel_train.cli import main
-from otel_train.incidents.status import diagnose
+from tests.support.accounts import diagnose
 from tests.support.models import Gpt, train
 from tests.support.ports import free_port
 
@@ -81,11 +81,14 @@ STALLED = {"last_step_time": 40}
             "Rank 1 on h1 failed after running out of memory.",
         ),
         (
-            job({"state": "failed"}, {"state": "lost", "age_seconds": 2}),
+            job(
+                {"state": "failed"},
+                {"state": "lost", "age_seconds": 2, "phase_seconds": {"other": 98}},
+            ),
             "Rank 1 on h1 died without a word.",
         ),
         (
-            job(STALLED, {**STALLED, "age_seconds": 60}),
+            job(STALLED, {**STALLED, "age_seconds": 60, "info": {"device": "cpu"}}),
             "Rank 1 on h1 is stuck: it has been silent for 60 s.",
         ),
         (job(STALLED, {"state": "finished"}), "Rank 1 on h1 has left while the others wait."),

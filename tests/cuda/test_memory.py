@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import otel_train
-from otel_train.incidents.status import diagnose
 from otel_train.probe.device import memory
+from tests.support.accounts import diagnose
 from tests.support.cuda import Net, settled, standin, train
 from tests.support.models import clean
 
@@ -140,7 +140,7 @@ def test_a_caught_oom_is_not_blamed_for_a_later_crash():
         train(model)
         raise ValueError
     assert clean(run).ooms == 1
-    assert diagnose([run.snapshot()]).sentence.endswith(" failed.")
+    assert " failed, after step " in diagnose([run.snapshot()]).sentence
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_a_fatal_oom_counts_once(fail):
         train(model)
         fail()
     assert (run.snapshot().state, run.snapshot().ooms) == ("failed", 1)
-    assert diagnose([run.snapshot()]).sentence.endswith("failed after running out of memory.")
+    assert "failed after running out of memory, " in diagnose([run.snapshot()]).sentence
 
 
 def test_a_fatal_oom_counts_even_if_the_allocator_cannot_be_read(monkeypatch):

@@ -8,10 +8,9 @@ import pytest
 import torch
 
 import otel_train
-from otel_train.incidents.account import account_of
-from otel_train.incidents.evidence import Rank, RunEvidence
 from otel_train.probe.device import parts, selection
 from otel_train.probe.layers import kernels
+from tests.support.accounts import diagnose
 from tests.support.cuda import calls, device_held, settled
 from tests.support.memory import (
     ACTIVATION_BYTES,
@@ -161,7 +160,7 @@ def test_growth_is_found_with_its_part_and_the_time_left(caplog, part):
         part: pytest.approx(room / now.memory_growth[part], rel=0.05)
     }
     assert caplog.text.count(f"in the part {part!r}") == 1
-    verdict = account_of(RunEvidence("r", [Rank(now)], is_live=True)).verdict
+    verdict = diagnose([now])
     assert "is running out of memory" in verdict.sentence
     assert ("held by the optimizer's state" in verdict.sentence) == (part == "optimizer")
 

@@ -161,7 +161,7 @@ def test_a_rank_on_the_second_device_leaves_the_first_alone(script):
 @pytest.mark.parametrize("has_forward", [True, False], ids=["in a step", "before any forward"])
 def test_reading_a_stalled_ranks_collectives_leaves_the_first_device_alone(script, has_forward):
     source = """
-        from otel_train.core import incidents
+        from otel_train.core import criteria
         from tests.support.processes import eventually
         torch.cuda.set_device(1)
         model = Net()
@@ -173,10 +173,10 @@ def test_reading_a_stalled_ranks_collectives_leaves_the_first_device_alone(scrip
             with device_held():
                 dist.all_reduce(tensor)
                 # Only now, or a slow start on a busy machine would be the stall.
-                incidents.STALL_SECONDS, incidents.PATIENCE = 3.0, 1
+                criteria.STALL_SECONDS, criteria.PATIENCE = 3.0, 1
                 eventually(lambda: run.snapshot().incidents["stall"])
         [stall] = run._monitor._incidents.watch.book.incidents.values()
-        print(stall.evidence["collectives"][0]["operation"], standin().standin_has_context(0))
+        print(stall.evidence.collectives[0].operation, standin().standin_has_context(0))
     """
     job = script(source, has_forward, CUDA_VISIBLE_DEVICES="0,1").finish()
     assert job.out.split() == ["all_reduce", "0"]

@@ -3,8 +3,8 @@
 import pytest
 
 from otel_train import Snapshot
-from otel_train.incidents.status import diagnose
 from tests.jobs.cuda_troubles import CULPRIT, DELAY_SECONDS
+from tests.support.accounts import diagnose
 from tests.support.cases import selected_cases, slow_except
 from tests.support.processes import run_cases
 from tests.support.restaging import Staged

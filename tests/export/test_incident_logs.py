@@ -7,6 +7,7 @@ import time
 import pytest
 
 import otel_train
+from otel_train.core.evidence import Stall
 from otel_train.core.incidents import Incident
 from otel_train.core.records import Snapshot
 from otel_train.core.stacks import frame_at
@@ -93,7 +94,7 @@ def test_a_killed_rank_gets_its_record_and_a_new_endpoint_sends_no_old_one(node,
 
 def test_a_record_that_is_refused_is_sent_again_and_only_for_a_rank_that_asks(tmp_path, log_to):
     frame = frame_at("/srv/data.py", 88, "read")
-    stall = Incident("stall", 5, "It hangs.", 1e9, {"stack": [frame.to_json()]}, frame, id="1")
+    stall = Incident("stall", 5, "It hangs.", 1e9, Stall(stack=[frame]), frame, id="1")
     (tmp_path / OUTBOX).mkdir()
     files = [RankFile(tmp_path), RankFile(tmp_path)]
     for rank, (file, signals) in enumerate(zip(files, (["logs"], ["traces"]), strict=True)):

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from otel_train.core.evidence import Oom
 from otel_train.core.incidents import Incident
 from otel_train.core.memory import OomRecord
 from otel_train.core.records import Facts, MemoryRecord, Placement, Progress, Snapshot, StepRecord
@@ -75,6 +76,10 @@ def test_a_stall_begins_at_its_limit_and_ends_with_the_next_step(limit, options)
     assert bench.train().found[0].ended_at == 1e9 + 3 * limit + 2
 
 
+def test_a_rank_that_has_trained_on_beyond_its_target_can_stall():
+    assert Bench(Stalls).train().train().hang(10, target_steps=1, max_step_seconds=1).found
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -112,7 +117,7 @@ def after(detector, steps, **figures):
 )
 def test_a_slow_step_takes_three_times_the_median_and_half_a_second_more(usual, slow, is_slow):
     bench = after(SlowSteps, 30, seconds=usual).train(slow, "data")
-    assert [(i.global_step, i.evidence["phase"]) for i in bench.found] == [(31, "data")] * is_slow
+    assert [(i.global_step, i.evidence.phase) for i in bench.found] == [(31, "data")] * is_slow
 
 
 @pytest.mark.parametrize(
@@ -122,7 +127,7 @@ def test_a_rise_by_half_that_stays_is_given_from_its_first_step(factor, steps, f
     bench, noise = Bench(SlowSteps), random.Random(0)
     for seconds in [0.02] * 100 + [0.02 * factor] * steps + [0.02] * 100:
         bench.train(seconds * noise.uniform(0.98, 1.02))
-    assert [(i.global_step, i.evidence["is_lasting"]) for i in bench.found] == [(101, True)] * found
+    assert [(i.global_step, i.evidence.is_lasting) for i in bench.found] == [(101, True)] * found
 
 
 @pytest.mark.parametrize(
@@ -165,7 +170,7 @@ def test_noise_is_no_spike_and_a_leap_is(seed):
     for step in range(1, 3001):
         loss = 2 + 9 / step**0.3 + noise.gauss(0, 0.2) + 6 * (step in (700, 701))
         bench.train(loss=loss, grad_norm=noise.lognormvariate(0, 0.3) * (50 if step == 2000 else 1))
-    assert [(i.global_step, i.evidence["figure"], i.count) for i in bench.found] == [
+    assert [(i.global_step, i.evidence.figure, i.count) for i in bench.found] == [
         (700, "loss", 1),
         (2000, "grad_norm", 1),
     ]
@@ -178,13 +183,14 @@ def test_a_stretch_of_nans_is_one_incident_and_a_skipped_steps_norm_is_none():
         bench.train(loss=math.nan)
     [nan] = bench.found
     assert (nan.kind, nan.global_step, nan.count, nan.ended_at) == ("nonfinite", 22, 1, None)
-    assert (nan.evidence["loss"], nan.evidence["grad_norms_before"][-1]) == ("NaN", "Infinity")
+    stored = nan.evidence.to_json()
+    assert (stored["loss"], stored["grad_norms_before"][-1]) == ("NaN", "Infinity")
     assert bench.train(loss=2.0).found[0].ended_at == 1e9 + 522
 
 
 def test_an_oom_that_the_run_outlives_was_caught():
     bench = Bench(OutOfMemory).train()
-    bench.check(records=[OomRecord(bench.now, 1, None, {"memory": "host"})])
+    bench.check(records=[OomRecord(bench.now, 1, None, Oom(memory="host"))])
     assert bench.found == []
     [oom] = bench.hang(6).found
     assert (oom.kind, oom.global_step, oom.is_fatal) == ("oom", 1, False)

@@ -125,9 +125,7 @@ def test_a_workers_exception_is_placed_in_the_worker_and_its_secret_is_masked():
         list(DataLoader(Broken(), num_workers=1))
     incident = failure_of(caught.value).incident(0)
     assert (incident.place.file, incident.place.function) == ("test_evidence.py", "__getitem__")
-    assert incident.evidence["exception"]["message"].startswith(
-        "KeyError: 'https://***@store/shard'"
-    )
+    assert incident.evidence.exception.message.startswith("KeyError: 'https://***@store/shard'")
 
 
 @pytest.mark.parametrize("cleanup", [SystemExit(1), RuntimeError("[gloo/pair.cc] closed by peer")])
@@ -222,7 +220,7 @@ def test_a_rank_is_called_suspended_only_if_it_stays_so(cause):
     finally:
         rank.kill()
         rank.wait()
-    assert silence.incident(Snapshot({}), time.time()).evidence["silent"] == cause
+    assert silence.incident(Snapshot({}), time.time()).evidence.silent == cause
 
 
 def test_a_stack_that_py_spy_may_not_read_is_absent_with_the_reason(monkeypatch, tmp_path):
@@ -283,4 +281,4 @@ def test_a_rank_that_its_cgroup_kills_is_said_to_have_been(node, monkeypatch):
     watchdog.poll(names, set())
     [crash] = RankReader(node.directory).processes()[0].incidents
     assert crash.summary == "The rank was killed as its cgroup ran out of memory."
-    assert (crash.pid, crash.global_step, crash.evidence["phase"]) == (rank.pid, 7, "data")
+    assert (crash.pid, crash.global_step, crash.evidence.phase) == (rank.pid, 7, "data")

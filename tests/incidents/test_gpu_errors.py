@@ -7,9 +7,10 @@ import pynvml
 import pytest
 
 from otel_train.core.faults import Faults
+from otel_train.core.rank_state import RankState
 from otel_train.core.records import Snapshot
 from otel_train.incidents.account import account_of
-from otel_train.incidents.evidence import Rank, RunEvidence
+from otel_train.incidents.run_state import RunState
 from otel_train.sources import gpu_errors
 from tests.support.processes import eventually
 
@@ -101,8 +102,10 @@ def test_the_watch_outlives_nvmls_errors_or_says_that_it_is_blind(
 )
 def test_only_a_code_that_calls_for_it_has_the_node_drained(monkeypatch, xid, section, advice):
     incidents, _ = watch(monkeypatch, xid)
-    rank = Rank(Snapshot({"run_id": "r", "rank": "0", "host": "gpu-4"}, state="failed"), incidents)
-    findings = account_of(RunEvidence("r", [rank])).to_json()["findings"]
+    rank = RankState(
+        Snapshot({"run_id": "r", "rank": "0", "host": "gpu-4"}, state="failed"), incidents
+    )
+    findings = account_of(RunState("r", [rank])).to_json()["findings"]
     [finding] = [finding for finding in findings if finding["kind"] == "gpu_error"]
     assert finding["section"] == section and advice in finding["advice"]
     assert ("Drain" in finding["advice"]) == (xid == 158)

@@ -2,20 +2,21 @@
 
 import pytest
 
+from otel_train.core.rank_state import RankState
 from otel_train.core.records import Snapshot
-from otel_train.incidents.evidence import Rank, RunEvidence
 from otel_train.incidents.findings import replicas
+from otel_train.incidents.run_state import RunState
 
 
 def findings(*shown):
     """Each rank's replica group, step and checksum."""
     ranks = [
-        Rank(
+        RankState(
             Snapshot({"rank": str(n), "host": "h"}, layers_step=step, weight_checksum={group: sum_})
         )
         for n, (group, step, sum_) in enumerate(shown)
     ]
-    return list(replicas.find(RunEvidence("r", ranks, is_live=True)))
+    return list(replicas.find(RunState("r", ranks)))
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,16 @@ import json
 import pytest
 
 from otel_train.cli import main
+from otel_train.core.incidents import Incident
+from otel_train.core.profile import Profile
+from otel_train.core.rank_state import RankState
 from otel_train.incidents.account import account_of
-from otel_train.incidents.evidence import Rank, RunEvidence
+from otel_train.incidents.run_state import RunState
 from tests.support import fleet
 from tests.support.incidents import output_of, why
 from tests.support.ports import free_port
 from tests.support.processes import ROOT
-from tests.support.run_logs import part, row, write
+from tests.support.run_logs import START, part, row, write
 
 PLACE = {"file": "data.py", "line": 88, "function": "read_shard"}
 LOOP = {"file": "train.py", "line": 40, "function": "main"}
@@ -33,6 +36,11 @@ WAITS = stall(operation="all_reduce")
 FROM_PEER = incident("crash", 30, "The rank failed with RuntimeError.", from_peer=True)
 
 
+def raised(at):
+    error = {"type": "KeyError", "message": "'shard'"}
+    return incident("crash", at, "The rank failed with KeyError.", exception=error)
+
+
 def aborted(at):
     summary = "The rank was aborted by NCCL's watchdog, as on a timeout."
     return incident("crash", at, summary, lost=True, aborted=True, phase=None, resident_bytes=None)
@@ -44,8 +52,8 @@ def killed(at, **evidence):
     )
 
 
-def sample(phase="other"):
-    return row("sample", 269, global_step=20, phase=phase)
+def sample(phase="other", at=269):
+    return row("sample", at, global_step=20, phase=phase)
 
 
 def end(state, at=31):
@@ -115,7 +123,7 @@ def job(*endings, **options):
         (
             job(
                 [FROM_PEER, end("failed")],
-                [incident("crash", 33, "The rank failed with KeyError."), end("failed", 34)],
+                [raised(33), end("failed", 34)],
             ),
             [1],
             "Rank 1 on h failed with KeyError, after step 20. "
@@ -128,7 +136,12 @@ def job(*endings, **options):
             "Rank 0 on h failed on losing touch with a peer.",
         ),
         (
-            job([end("finished"), incident("crash", 32, "The rank exited with status 3.")]),
+            job(
+                [
+                    end("finished"),
+                    incident("crash", 32, "The rank exited with status 3.", exit_status=3),
+                ]
+            ),
             [0],
             "Rank 0 on h exited with status 3, after step 20.",
         ),
@@ -192,6 +205,78 @@ def test_a_rank_whose_launch_queue_may_be_full_is_the_last_suspect(tmp_path, ran
     assert words in account["verdict"]
 
 
+JUST_STALLED = [WAITS, sample(at=40)]
+NOT_YET = [sample(at=39)]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "blamed", "words"),
+    [
+        (on_device(JUST_STALLED, NOT_YET, NOT_YET), [], "No stall has come from ranks 1 and 2"),
+        (on_device([ON_GPU[0], sample(at=40)], NOT_YET), [], "so the cause is not known"),
+        (on_device([IN_LAUNCH[0], sample(at=40)], NOT_YET), [], "so the cause is not known"),
+        (
+            on_device(JUST_STALLED, [stall(PLACE, "broadcast"), sample(at=40)], NOT_YET),
+            [],
+            "so the cause is not known",
+        ),
+        # A rank's own evidence can settle it, and so can the time that has passed.
+        (on_device([stall(PLACE), sample(at=40)], NOT_YET), [0], "was in `read_shard`"),
+        (on_device(WAITING, [sample()]), [1], "Rank 1 on h recorded no stall, so look there."),
+        (on_device(WAITING, []), [1], "Rank 1 on h fell silent after step 20"),
+        (on_device(IN_LAUNCH, WAITING, None), [], "Nothing is known of rank 2"),
+        (on_device([], WAITING, None), [], "Nothing is known of rank 2"),
+        (on_device([FROM_PEER, end("failed")], None), [], "Nothing is known of rank 1"),
+        (on_device([end("finished")], None), [], "finished at step 20. Nothing is known of rank 1"),
+    ],
+)
+def test_no_rank_is_blamed_or_cleared_before_it_is_heard_from(tmp_path, ranks, blamed, words):
+    account = why(write(tmp_path, *ranks))["toy"]
+    assert (account["ranks"], account["healthy"]) == (blamed, False)
+    assert words in account["verdict"]
+
+
+def live(ranks, now, *rows):
+    """Made-up ranks at an endpoint. The first few have each recorded one of the rows."""
+    incidents = [[Incident.from_json(row)] for row in rows] + [[]] * len(ranks)
+    states = []
+    for rank, own in zip(ranks, incidents, strict=False):
+        rank.advance(START + now)
+        states.append(RankState(rank.snapshot(START + now), own, seen_at=START + now))
+    return RunState("llama", states)
+
+
+@pytest.mark.parametrize(
+    ("behind", "blamed", "words"),
+    [(0, (), "No stall has come from ranks 1 and 2 so far"), (1, (2,), "is stuck in backward")],
+)
+def test_just_after_the_first_stall_only_the_counters_can_name_a_rank(behind, blamed, words):
+    ranks = fleet.job(3, START, pp=1)
+    live(ranks, 29)
+    for rank in ranks:
+        rank.held_in = "backward"
+    ranks[2].collectives_behind = behind
+    verdict = account_of(live(ranks, 40, WAITS)).verdict
+    assert (verdict.ranks, verdict.healthy) == (blamed, False)
+    assert words in verdict.sentence
+
+
+@pytest.mark.parametrize(("steps_left", "blamed"), [(0, ()), (1, (0,))])
+def test_a_rank_that_holds_the_gil_after_the_runs_last_step_is_not_stuck(steps_left, blamed):
+    ranks = fleet.job(2, START, pp=1, first_step=100_000 - 14 - steps_left)
+    live(ranks, 29)
+    ranks[0].frozen, ranks[0].steps, ranks[1].held_in = True, 13, "other"
+    assert account_of(live(ranks, 269, holding_gil(LOOP, PLACE)[0])).verdict.ranks == blamed
+
+
+def test_a_lost_peer_is_not_put_down_to_the_network_before_the_others_are_heard_from():
+    ranks = fleet.job(2, START, pp=1)
+    live(ranks, 30)
+    ranks[0].state, ranks[1].frozen = "failed", True
+    verdict = account_of(live(ranks, 32, FROM_PEER)).verdict
+    assert verdict.ranks == () and "Nothing has come from rank 1 since" in verdict.sentence
+
+
 def test_with_no_flight_recorder_it_is_not_said_that_no_rank_is_behind(tmp_path):
     waits = incident("stall", 29, place=LOOP, waits_for_ranks=True, collectives=[])
     assert why(write(tmp_path, *job(*[[waits, sample()]] * 2)))["toy"]["verdict"] == (
@@ -200,7 +285,7 @@ def test_with_no_flight_recorder_it_is_not_said_that_no_rank_is_behind(tmp_path)
     )
 
 
-RAISED = [incident("crash", 30, "The rank failed with KeyError."), end("failed")]
+RAISED = [raised(30), end("failed")]
 
 
 @pytest.mark.parametrize(
@@ -235,7 +320,7 @@ def test_waiting_for_a_rank_that_saves_is_only_a_note(tmp_path):
 
 
 def test_what_ended_an_earlier_start_is_told(tmp_path):
-    [first] = job([incident("crash", 30, "The rank failed with KeyError."), end("failed")])
+    [first] = job([raised(30), end("failed")])
     account = why(write(tmp_path, first + part(range(21, 41), lambda _: 1, at=100)))["toy"]
     assert account["verdict"] == "The run finished at step 40."
     earlier = "Before a restart, rank 0 on h failed with KeyError, after step 20."
@@ -294,7 +379,7 @@ def test_what_limits_a_healthy_run(tmp_path, ranks, kind, words):
     assert bool(finding["advice"]) == (kind != "nothing")
 
 
-@pytest.mark.parametrize(("busy_share", "kinds"), [(0.75, ["nothing"]), (0.99, [])])
+@pytest.mark.parametrize(("busy_share", "kinds"), [(0.75, ["nothing"]), (0.99, ["straggler"])])
 def test_a_live_run_with_a_slow_rank_is_not_told_that_nothing_stands_out(busy_share, kinds):
     ranks = []
     for rank, share in zip(fleet.job(2, 0.0, pp=1), (0.75, busy_share), strict=True):
@@ -302,9 +387,9 @@ def test_a_live_run_with_a_slow_rank_is_not_told_that_nothing_stands_out(busy_sh
         rank.advance(200)
         sums = {"steps": 99, "tokens": 0, "padding_tokens": 0, "step_tokens": {}}
         profile = {**sums, "busy_seconds": rank.busy, "phase_seconds": rank.phases}
-        ranks.append(Rank(rank.snapshot(200), profile=profile))
-    account = account_of(RunEvidence("llama", ranks, is_live=True))
-    assert account.verdict.healthy == bool(kinds)
+        ranks.append(RankState(rank.snapshot(200), profile=Profile(**profile)))
+    account = account_of(RunState("llama", ranks))
+    assert account.verdict.healthy == (kinds == ["nothing"])
     assert [finding.kind for finding in account.findings] == kinds
 
 

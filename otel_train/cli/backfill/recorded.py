@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 from otel_train.core import rollups
 from otel_train.core.catalogue import points
+from otel_train.core.criteria import overdue_seconds
 from otel_train.core.records import STEP_PHASES, Snapshot
 from otel_train.core.rollups import ROLLUPS, Rollup, Status, rollup
-from otel_train.incidents.status import overdue_seconds
 from otel_train.runlog.offline.lifetime import Lifetime
 
 Labels = tuple[tuple[str, str], ...]

@@ -6,6 +6,8 @@ from otel_train.incidents.detector import Detector, Moment
 
 
 class Crashes(Detector):
+    """Records any failure but an OOM, which has a detector of its own."""
+
     def check(self, moment: Moment) -> None:
         if moment.failure is not None and not moment.failure.is_oom:
             self.book.add(moment.failure.incident(moment.snapshot.global_step))

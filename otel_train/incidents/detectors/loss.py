@@ -7,10 +7,10 @@ from collections import deque
 from statistics import median
 from typing import Any
 
-from otel_train.core import formats
-from otel_train.core.config import json_number
+from otel_train.core.evidence import LossSpike, Nonfinite
 from otel_train.core.incidents import Incident
 from otel_train.core.records import StepRecord
+from otel_train.core.summaries import figure_rose, loss_became
 from otel_train.incidents.book import IncidentBook
 from otel_train.incidents.detector import Detector, EvidenceSources, Moment
 
@@ -21,7 +21,6 @@ _BLOCKS_KEPT = 64
 _RISES = (5.0, 4.0, 3.5, 3.0)
 # And by this share of the level itself. Gradient norms vary far more than losses do.
 _LEAST_SHARE = {"loss": 0.25, "grad_norm": 4.0}
-_WORDS = {"loss": "loss", "grad_norm": "gradient norm"}
 
 
 class Spread:
@@ -55,6 +54,8 @@ class Spread:
 
 
 class Losses(Detector):
+    """Records each spike once, and each stretch of losses that are not finite."""
+
     def __init__(self, book: IncidentBook, sources: EvidenceSources) -> None:
         super().__init__(book, sources)
         self._losses = Spread(_LEAST_SHARE["loss"])
@@ -76,9 +77,10 @@ class Losses(Detector):
                     self.book.revise(self._nonfinite, ended_at=moment.unix_time(step.ended_at))
                     self._nonfinite = None
             elif loss is not None and self._nonfinite is None:
-                word = "NaN" if math.isnan(loss) else "infinite"
-                summary = f"The loss became {word} at step {step.global_step:,}."
-                self._nonfinite = self._add("nonfinite", summary, moment, step)
+                summary = f"The loss {loss_became(loss, step.global_step)}."
+                evidence, at = Nonfinite(**self._figures(step)), moment.unix_time(step.ended_at)
+                incident = Incident("nonfinite", step.global_step, summary, at, evidence)
+                self._nonfinite = self.book.add(incident)
             if leapt is not None and not self._is_in_spike:
                 self._add_spike(leapt, moment, step)
             self._is_in_spike = leapt is not None
@@ -88,27 +90,24 @@ class Losses(Detector):
         earlier = [getattr(before, name) for before in self._before]
         earlier = [value for value in earlier if value is not None and math.isfinite(value)]
         level = median(earlier or [(self._losses if name == "loss" else self._norms).level])
-        summary = (
-            f"The {_WORDS[name]} rose from about {formats.loss(level)} to "
-            f"{formats.loss(getattr(step, name))} at step {step.global_step:,}."
+        spike = LossSpike(figure=name, level=level, **self._figures(step))
+        summary, at = (
+            f"The {figure_rose(spike, step.global_step)}.",
+            moment.unix_time(step.ended_at),
         )
-        self._add("loss_spike", summary, moment, step, figure=name, level=level)
+        self.book.add(Incident("loss_spike", step.global_step, summary, at, spike, cause=name))
 
-    def _add(
-        self, kind: str, summary: str, moment: Moment, step: StepRecord, **more: Any
-    ) -> Incident:
-        evidence = {
-            **more,
-            "loss": json_number(step.loss),
-            "grad_norm": json_number(step.grad_norm),
-            "losses_before": [json_number(before.loss) for before in self._before],
-            "grad_norms_before": [json_number(before.grad_norm) for before in self._before],
-            "learning_rates": {g: json_number(r) for g, r in step.learning_rates.items()},
-            "loss_scale": json_number(step.loss_scale),
-            "batch_shape": step.batch_shape and list(step.batch_shape),
+    def _figures(self, step: StepRecord) -> dict[str, Any]:
+        """The fields of a `BadStep`."""
+        return {
+            "loss": step.loss,
+            "grad_norm": step.grad_norm,
+            "losses_before": [before.loss for before in self._before],
+            "grad_norms_before": [before.grad_norm for before in self._before],
+            "learning_rates": dict(step.learning_rates),
+            "loss_scale": step.loss_scale,
+            "batch_shape": step.batch_shape,
         }
-        at, cause = moment.unix_time(step.ended_at), more.get("figure", "")
-        return self.book.add(Incident(kind, step.global_step, summary, at, evidence, cause=cause))
 
 
 DETECTOR = Losses

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Any
-
+from otel_train.core.evidence import Oom
 from otel_train.core.failures import Failure
 from otel_train.core.incidents import Incident
 from otel_train.core.memory import OomRecord, sizes_in
@@ -16,6 +14,8 @@ _FATAL_WITHIN_SECONDS = 5.0
 
 
 class OutOfMemory(Detector):
+    """Holds each OOM back until it is clear whether the script has caught it."""
+
     # The latest one since the last step, and whether it may yet prove fatal.
     _latest: OomRecord | None = None
     _is_undecided = False
@@ -42,34 +42,29 @@ class OutOfMemory(Detector):
         if (record := self._latest) is None or not self._is_undecided:
             return
         self._is_undecided = False
-        evidence = {"fatal": False, **_completed(record.evidence, moment)}
+        evidence = _completed(record.evidence, moment).revised(fatal=False)
         where = f" in {record.place}" if record.place else ""
         summary = f"The rank ran out of memory{where}, and the script caught the error."
-        at, cause = moment.unix_time(record.read_at), evidence.get("verdict", "")
+        at, cause = moment.unix_time(record.read_at), evidence.verdict or ""
         self.book.add(
             Incident("oom", record.global_step, summary, at, evidence, record.place, cause)
         )
 
     def _add_fatal(self, failure: Failure, moment: Moment) -> None:
         memory, record = "host" if failure.on_host else "device", self._latest
-        if record is not None and record.evidence["memory"] == memory:
+        if record is not None and record.evidence.memory == memory:
             evidence, self._is_undecided = record.evidence, False
         else:  # no hook saw it, as with an error of cuBLAS's or of the script's own code
             self._take_as_caught(moment)
-            evidence = {"memory": memory, **sizes_in(failure.message)}
-        incident = failure.incident(moment.snapshot.global_step)
-        self.book.add(
-            replace(incident, evidence={**_completed(evidence, moment), **incident.evidence})
-        )
+            evidence = Oom(memory=memory).revised(**sizes_in(failure.message))
+        self.book.add(failure.incident(moment.snapshot.global_step, _completed(evidence, moment)))
 
 
-def _completed(evidence: Any, moment: Moment) -> dict[str, Any]:
-    whole = dict(evidence)
-    if whole["memory"] == "host":
-        whole["resident_bytes"] = moment.snapshot.resident_bytes
-    if (verdict := oom_causes.verdict(whole)) is not None:
-        whole["verdict"] = verdict.cause
-    return whole
+def _completed(oom: Oom, moment: Moment) -> Oom:
+    if oom.memory == "host":
+        oom = oom.revised(resident_bytes=moment.snapshot.resident_bytes)
+    cause = oom_causes.cause_of(oom)
+    return oom if cause is None else oom.revised(verdict=cause.name)
 
 
 DETECTOR = OutOfMemory

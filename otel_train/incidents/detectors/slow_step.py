@@ -36,6 +36,8 @@ def _middle(steps: Iterable[StepRecord]) -> StepRecord:
 
 
 class SlowSteps(Detector):
+    """Compares each step with the median of the latest ones."""
+
     def __init__(self, book: IncidentBook, sources: EvidenceSources) -> None:
         super().__init__(book, sources)
         self._recent: deque[StepRecord] = deque(maxlen=256)

@@ -6,7 +6,9 @@ import math
 from typing import Any
 
 from otel_train.core import formats, stacks
-from otel_train.core.incidents import PATIENT_PHASES, Incident, can_stall, stall_seconds
+from otel_train.core.criteria import PATIENT_PHASES, can_stall, stall_seconds
+from otel_train.core.evidence import Stall
+from otel_train.core.incidents import Incident
 from otel_train.core.records import OUTSIDE_STEPS, PAUSE_PHASES, StepRecord
 from otel_train.core.stacks import Frame
 from otel_train.incidents import workers
@@ -18,6 +20,8 @@ _MOVED_SECONDS = 5.0
 
 
 class Stalls(Detector):
+    """Opens a stall when a step is long overdue, and keeps its evidence fresh until it ends."""
+
     _stall: Incident | None = None
     _last_step: StepRecord | None = None
     _checked_at = math.inf
@@ -107,21 +111,21 @@ class Stalls(Detector):
             busy[0].stack if busy else hooks[0] if hooks and in_backward else stack
         )
         behind = "device" if progress.device_is_behind else "host"
-        evidence = {
-            "phase": progress.phase,
-            "waits_for_ranks": progress.is_waiting
+        evidence = Stall(
+            phase=progress.phase,
+            waits_for_ranks=progress.is_waiting
             or (bool(collectives) if "busy" in facts.withheld else False)
             or (not progress.device_is_behind and _is_in_c10d(stack)),
-            "behind": None if progress.device_is_behind is None else behind,
-            "device_is_silent": progress.device_is_silent,
-            "is_compiling": any(f.file == "torch/_dynamo/convert_frame.py" for f in stack),
-            "seconds_before_place": round(idle - stayed, 1),
-            "stack": stacks.to_json(stack),
-            "autograd_stacks": [stacks.to_json(own) for own in autograd],
-            "awaits_worker": awaits_worker,
-            "workers": [{"pid": w.pid, "stack": stacks.to_json(w.stack)} for w in busy[:4]],
-            "collectives": collectives,
-        }
+            behind=None if progress.device_is_behind is None else behind,
+            device_is_silent=progress.device_is_silent,
+            is_compiling=any(f.file == "torch/_dynamo/convert_frame.py" for f in stack),
+            seconds_before_place=round(idle - stayed, 1),
+            stack=stack,
+            autograd_stacks=autograd,
+            awaits_worker=awaits_worker,
+            workers=busy[:4],
+            collectives=collectives,
+        )
         return {"summary": _summary(idle, place, evidence), "evidence": evidence, "place": place}
 
 
@@ -130,16 +134,16 @@ def _is_in_c10d(stack: list[Frame]) -> bool:
     return bool(stack) and stack[-1].file == "torch/distributed/distributed_c10d.py"
 
 
-def _summary(idle: float, place: Frame | None, evidence: dict[str, Any]) -> str:
+def _summary(idle: float, place: Frame | None, evidence: Stall) -> str:
     where = f" in {place}" if place else ""
     ahead = where or " ahead of it"
-    if evidence["waits_for_ranks"]:
+    if evidence.waits_for_ranks:
         cause = f"the rank waits for other ranks{where}"
-    elif evidence["device_is_silent"]:
+    elif evidence.device_is_silent:
         cause = f"the GPU does not answer, as when its queue is full, and the host is{ahead}"
-    elif evidence["behind"] == "device":
+    elif evidence.behind == "device":
         cause = f"the GPU has not finished its work, and the host is{ahead}"
-    elif evidence["workers"]:
+    elif evidence.workers:
         cause = f"the rank waits for a DataLoader worker, which is{where}"
     else:
         cause = f"the rank is{where or ' in no Python code'}"

@@ -3,209 +3,208 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from otel_train.core import formats, stacks
-from otel_train.core.incidents import STALL_SECONDS, Incident
+from otel_train.core import criteria, formats
+from otel_train.core.criteria import SAME_MOMENT_SECONDS, STALL_SECONDS, Prelude
+from otel_train.core.evidence import Crash, Oom, Stall
+from otel_train.core.incidents import Incident
+from otel_train.core.rank_state import RankState
+from otel_train.core.summaries import ABORTED_BY_NCCL, Fate, fate_of
 from otel_train.incidents import words
-from otel_train.incidents.evidence import Rank, RunEvidence
 from otel_train.incidents.finding import Finding, Section, StackGroup, numbers, subject, verb
+from otel_train.incidents.run_state import RunState, Seen
 
-Failed = tuple[Rank, Incident]
-
-# Ends that are this close together may have come in either order.
-_SAME_MOMENT_SECONDS = 1.0
+Failed = Seen[Crash]
 
 
-def find(run: RunEvidence) -> Iterator[Finding]:
+def find(run: RunState) -> Iterator[Finding]:
     yield from _caught_ooms(run)
-    failed = [(rank, incident) for rank in run.ranks if (incident := _failure(rank))]
-    if not failed:
+    failures = [_failure(rank) for rank in run.ranks if rank.has_failed]
+    if not failures:
         return
-    failed.sort(key=lambda pair: pair[1].began_at)
-    stalls = [stall for _, stall in run.incidents("stall") if stall.is_open_stall]
-    after_stall = bool(stalls) and stalls[0].began_at + STALL_SECONDS < failed[0][1].began_at
-    left_at = _first_departure(run)
-    alike: dict[object, list[Failed]] = defaultdict(list)
-    followers = []
-    for rank, incident in failed:
-        if _is_effect((rank, incident), after_stall, next(iter(alike.values()), []), left_at):
-            followers.append((rank, incident))
-        else:
-            alike[incident.summary].append((rank, incident))
-    if not alike:
-        yield _after_stall(followers, run) if after_stall else _without_cause(followers, run)
-    for index, group in enumerate(alike.values()):
-        yield _cause(
-            group, [] if index else [rank for rank, _ in followers], run, is_first=not index
+    # Running out of memory is never the effect of another failure, so it wins a tie.
+    failures.sort(key=lambda failed: (failed.incident.began_at, failed.incident.kind != "oom"))
+    stalls = (seen.incident for seen in run.incidents(Stall) if seen.incident.is_open_stall)
+    stalled_at = min((stall.began_at + STALL_SECONDS for stall in stalls), default=math.inf)
+    had_stalled, left_at = stalled_at < failures[0].incident.began_at, _first_departure(run)
+    causes: dict[Fate, list[Failed]] = defaultdict(list)
+    effects = []
+    for failed in failures:
+        first = next((group[0] for group in causes.values()), None)
+        prelude = Prelude(
+            run_had_stalled=had_stalled,
+            rank_had_stalled=failed.rank.is_stalled,
+            another_had_left=not first and left_at < failed.incident.began_at - SAME_MOMENT_SECONDS,
+            another_had_failed=first is not None and not _came_together(first, failed),
         )
-
-
-def _is_effect(failed: Failed, after_stall: bool, causes: list[Failed], left_at: float) -> bool:
-    """Whether it follows from a stall, from the earlier `causes`, or from a rank's having left.
-
-    A rank that loses a peer raises under gloo. Under NCCL it waits, until the watchdog aborts it
-    or a launcher kills it.
-    """
-    rank, incident = failed
-    evidence = incident.evidence
-    if evidence.get("from_peer") or (after_stall and evidence.get("lost")):
-        return True
-    if not evidence.get("lost") or evidence.get("killed_for_memory"):
-        return False
-    was_aborted = bool(evidence.get("aborted"))
+        if criteria.is_effect(failed.evidence, prelude):
+            effects.append(failed)
+        else:
+            causes[_fate(failed)].append(failed)
     if not causes:
-        return was_aborted and left_at < incident.began_at - _SAME_MOMENT_SECONDS
-    first = causes[0][1]
-    # Ranks that meet one bad kernel or one bad library all abort at once.
-    if (
-        first.summary == incident.summary
-        and incident.began_at - first.began_at < _SAME_MOMENT_SECONDS
-    ):
-        return False
-    return was_aborted or any(other.is_open_stall for other in rank.incidents)
+        yield _after_stall(effects, run) if had_stalled else _without_cause(effects, run)
+    for index, group in enumerate(causes.values()):
+        yield _cause(group, [] if index else _ranks(effects), run, is_first=not index)
 
 
-def _first_departure(run: RunEvidence) -> float:
+def _ranks(failures: list[Failed]) -> list[RankState]:
+    return [failed.rank for failed in failures]
+
+
+def _failure(rank: RankState) -> Failed:
+    for incident in rank.incidents:
+        if incident.is_fatal and isinstance(incident.evidence, Crash):
+            return Seen(rank, incident, incident.evidence)
+    # A rank that has recorded no incident, as in an older version, still has its metrics.
+    is_oom = (rank.snapshot.incident or {}).get("kind") == "oom"
+    crash = Oom(fatal=True) if is_oom else Crash()
+    fate = Fate("died without a word") if rank.state == "lost" else fate_of(crash, None)
+    kind, step = "oom" if is_oom else "crash", rank.snapshot.global_step
+    return Seen(rank, Incident(kind, step, fate.summary, rank.seen_at, crash), crash)
+
+
+def _fate(failed: Failed) -> Fate:
+    if failed.incident.summary == ABORTED_BY_NCCL.summary:
+        return ABORTED_BY_NCCL
+    if failed.rank.state == "lost" and not failed.evidence.lost:
+        return Fate("died without a word")
+    return fate_of(failed.evidence, failed.incident.place)
+
+
+def _came_together(first: Failed, later: Failed) -> bool:
+    """Ranks that meet one bad kernel or one bad library all abort at once."""
+    gap = later.incident.began_at - first.incident.began_at
+    return gap < SAME_MOMENT_SECONDS and _fate(first) == _fate(later)
+
+
+def _first_departure(run: RunState) -> float:
     """By when a rank that did not fail had been stopped, or had surely fallen silent."""
     stopped = (rank.seen_at for rank in run.ranks if rank.state == "stopped")
-    silent = (rank.seen_at + STALL_SECONDS for rank in run.ranks if rank.state == "running")
+    silent = (rank.seen_at + STALL_SECONDS for rank in run.running)
     return min([*stopped, *silent], default=math.inf)
 
 
-def _failure(rank: Rank) -> Incident | None:
-    if rank.state not in ("failed", "lost"):
-        return None
-    # A rank of an older version has no incident.
-    summary = "The rank died without a word." if rank.state == "lost" else "The rank failed."
-    plain = Incident("crash", rank.snapshot.global_step, summary, rank.seen_at)
-    return next((incident for incident in rank.incidents if incident.is_fatal), plain)
-
-
-def _predicate(incident: Incident, ranks: list[Rank]) -> str:
-    what, _, guess = words.as_clause(incident.summary).removeprefix("the rank ").partition(", as ")
-    if len(ranks) > 1:
-        what = re.sub(r"^was ", "were ", what).replace(" as its ", " as their ")
-    step = incident.global_step
+def _cause(group: list[Failed], effects: list[RankState], run: RunState, is_first: bool) -> Finding:
+    first, ranks, fate = group[0], _ranks(group), _fate(group[0])
+    incident, crash, step = first.incident, first.evidence, first.incident.global_step
+    who = subject(ranks, run) if is_first else f"{subject(ranks, run)} also"
     when = "" if step is None else f", after step {step:,}" if step else ", before any step"
-    return f"{what}{when}." + (f" That happens {guess}." if guess else "")
-
-
-def _cause(group: list[Failed], followers: list[Rank], run: RunEvidence, is_first: bool) -> Finding:
-    (origin, incident), ranks = group[0], [rank for rank, _ in group]
-    sentence = f"{subject(ranks, run)} {'' if is_first else 'also '}{_predicate(incident, ranks)}"
+    sentence = f"{who} {verb(ranks, fate.of_one, fate.of_many or fate.of_one)}{when}."
+    if fate.guess:
+        sentence += f" That happens {fate.guess}."
     if len(ranks) > 1:
-        sentence += f" The first was {origin.name}."
-    if followers:
-        sentence += f" {subject(followers, run)} failed only on losing touch with a peer."
+        sentence += f" The first was {first.rank.name}."
+    if effects:
+        sentence += f" {subject(effects, run)} failed only on losing touch with a peer."
     stopped = [rank for rank in run.ranks if rank.state == "stopped"] if is_first else []
-    details = list(_details(origin, incident))
+    details = list(_details(first))
     if stopped:
         details.append(f"{subject(stopped, run)} {verb(stopped, 'was', 'were')} then stopped.")
-    stack = stacks.from_json(incident.evidence.get("stack"))
-    # Ranks that are aborted together may all have waited for another.
-    is_to_blame = len(ranks) == 1 or not incident.evidence.get("aborted")
+    blamed = ranks
+    if crash.aborted and len(ranks) > 1:
+        blamed = []  # they may all have waited for another
+    elif incident not in first.rank.incidents:
+        blamed = [first.rank]  # no reason is known, so the later ones may only have lost a peer
     return Finding(
         incident.kind,
         Section.CURRENT,
         sentence,
-        ranks=numbers(ranks) if is_to_blame else (),
-        affected=numbers([*(() if is_to_blame else ranks), *followers, *stopped]),
+        ranks=numbers(blamed),
+        affected=numbers([*ranks[len(blamed) :], *effects, *stopped]),
         details=tuple(details),
-        advice=_advice(incident),
-        stacks=(StackGroup(numbers(ranks), "failed here", stack),) if stack else (),
+        advice=_advice(crash),
+        stacks=(StackGroup(numbers(ranks), "failed here", crash.stack),) if crash.stack else (),
         incident=incident,
-        origin=origin,
+        origin=first.rank,
         place=incident.place,
         at=incident.began_at,
     )
 
 
-def _details(rank: Rank, incident: Incident) -> Iterator[str]:
-    evidence = incident.evidence
-    if exception := evidence.get("exception"):
-        if "message" not in exception:
+def _details(failed: Failed) -> Iterator[str]:
+    crash = failed.evidence
+    if (exception := crash.exception) is not None:
+        if exception.message is None:
             yield "The exception's message is in the rank's own output, and in its run log."
-        elif lines := exception["message"].strip().splitlines():
-            yield f"{exception['type']}: {lines[0][:400]}"
-    if evidence.get("lost"):
-        phase, resident = words.PHASES.get(evidence["phase"]), evidence["resident_bytes"]
-        facts = [f"was in {phase}"] if phase else []
-        facts += [f"held {resident / 2**30:.1f} GiB of the host's memory"] if resident else []
+        elif lines := exception.message.strip().splitlines():
+            yield f"{exception.type}: {lines[0][:400]}"
+    if crash.lost:
+        facts = [f"was in {words.PHASES[crash.phase]}"] if crash.phase in words.PHASES else []
+        if crash.resident_bytes:
+            facts.append(f"held {crash.resident_bytes / 2**30:.1f} GiB of the host's memory")
         if facts:
-            who = f"rank {rank.number} (pid {incident.pid})"
+            who = f"rank {failed.rank.number} (pid {failed.incident.pid})"
             yield f"When last heard of, {who} {formats.listed(facts)}."
 
 
-def _advice(incident: Incident) -> str | None:
-    if incident.evidence.get("killed_for_memory"):
+def _advice(crash: Crash) -> str | None:
+    if crash.killed_for_memory:
         return "Raise the job's memory limit, or use fewer DataLoader workers."
-    if incident.evidence.get("aborted"):
+    if crash.aborted:
         return (
             "The last lines of the rank's stderr give the reason. If that is a timeout, look for "
             "a rank that did not reach the collective."
         )
-    if incident.evidence.get("lost"):
+    if crash.lost:
         return "Look for the signal in the launcher's output, and for a kill in the node's `dmesg`."
     return None
 
 
-def _after_stall(failed: list[Failed], run: RunEvidence) -> Finding:
-    (origin, incident), ranks = failed[0], [rank for rank, _ in failed]
-    sentence = f"{subject(ranks, run)} then failed, which follows from the stall."
+def _after_stall(failures: list[Failed], run: RunState) -> Finding:
+    first, ranks = failures[0], _ranks(failures)
     return Finding(
         "crash",
         Section.CURRENT,
-        sentence,
+        f"{subject(ranks, run)} then failed, which follows from the stall.",
         affected=numbers(ranks),
-        details=tuple(_details(origin, incident)),
-        incident=incident,
-        origin=origin,
-        at=incident.began_at,
+        details=tuple(_details(first)),
+        incident=first.incident,
+        origin=first.rank,
+        at=first.incident.began_at,
     )
 
 
-def _without_cause(failed: list[Failed], run: RunEvidence) -> Finding:
+def _without_cause(failures: list[Failed], run: RunState) -> Finding:
     """Every failure is the loss of a peer, so the cause lies with a rank that has not failed."""
-    (origin, incident), ranks = failed[0], [rank for rank, _ in failed]
+    ranks, failed_at = _ranks(failures), failures[0].incident.began_at
     effect = f"{subject(ranks, run)} failed on losing touch with a peer."
-    rest = [
-        r
-        for r in run.ranks
-        if r.state not in ("failed", "lost") and r.seen_at <= incident.began_at + 1
+    unheard = [
+        rank
+        for rank in run.ranks
+        if not rank.has_failed and rank.heard_at <= failed_at + SAME_MOMENT_SECONDS
     ]
-    first = min(rest, key=lambda rank: rank.seen_at, default=None)
-    suspects: tuple[int, ...] = ()
+    gone = [rank for rank in unheard if rank.state != "running" or run.is_silent(rank)]
+    origin = None
     if run.missing:
-        suspects = tuple(run.missing)
-        sentence = f"{effect} Nothing is known of {words.ranks(suspects)}, so look there first."
-    elif first is not None and not (run.is_live and first.state == "running"):
-        origin, suspects = first, (first.number,)
-        how = {"finished": "finished early", "stopped": "was stopped"}.get(
-            first.state, "fell silent"
-        )
-        step = first.snapshot.global_step or 0
-        sentence = f"{subject([first], run)} {how} after step {step:,}. {effect}"
+        sentence = f"{effect} Nothing is known of {words.ranks(run.missing)}, so look there first."
+    elif gone:
+        origin = min(gone, key=lambda rank: rank.heard_at)
+        ends = {"finished": "finished early", "stopped": "was stopped"}
+        how, step = ends.get(origin.state, "fell silent"), origin.snapshot.global_step or 0
+        sentence = f"{subject([origin], run)} {how} after step {step:,}. {effect}"
+    elif unheard:
+        who = words.ranks(numbers(unheard))
+        sentence = f"{effect} Nothing has come from {who} since, so the cause is not known yet."
     else:
         sentence = f"{effect} No rank failed for another reason, so look at the network."
     return Finding(
         "crash",
         Section.CURRENT,
         sentence,
-        ranks=suspects,
+        ranks=() if origin is None else (origin.number,),
         affected=numbers(ranks),
-        details=tuple(_details(failed[0][0], incident)),
-        origin=origin if suspects == (origin.number,) else None,
-        at=incident.began_at,
+        details=tuple(_details(failures[0])),
+        origin=origin,
+        at=failed_at,
     )
 
 
-def _caught_ooms(run: RunEvidence) -> Iterator[Finding]:
-    if caught := [(rank, oom) for rank, oom in run.incidents("oom") if not oom.is_fatal]:
-        (origin, first), ranks = caught[0], [rank for rank, _ in caught]
-        times = words.times(sum(oom.count for _, oom in caught))
+def _caught_ooms(run: RunState) -> Iterator[Finding]:
+    if caught := [seen for seen in run.incidents(Oom) if not seen.incident.is_fatal]:
+        first, ranks = caught[0].incident, [seen.rank for seen in caught]
+        times = words.times(sum(seen.incident.count for seen in caught))
         sentence = f"{subject(ranks, run)} ran out of memory {times}, and the script caught it."
         if first.global_step is not None:
             sentence += f" The first time was after step {first.global_step:,}."
@@ -215,7 +214,7 @@ def _caught_ooms(run: RunEvidence) -> Iterator[Finding]:
             sentence,
             ranks=numbers(ranks),
             incident=first,
-            origin=origin,
+            origin=ranks[0],
             place=first.place,
             at=first.began_at,
         )

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from otel_train.core import xids
-from otel_train.core.incidents import Incident
-from otel_train.incidents import words
-from otel_train.incidents.evidence import RunEvidence
+from otel_train.core.evidence import GpuError
+from otel_train.core.summaries import card_did
 from otel_train.incidents.finding import Finding, Section, numbers, subject
+from otel_train.incidents.run_state import RunState
 
 # NVML may tell of an error this long after the crash that it caused.
 _LATE_SECONDS = 3.0
@@ -23,34 +23,29 @@ _ADVICE = {
 }
 
 
-def _action(incident: Incident) -> str:
-    """By its code where it has one, so that an older log gets today's advice."""
-    if isinstance(xid := incident.evidence.get("xid"), int):
-        return xids.look_up(xid).action
-    return str(incident.evidence.get("action", "drain"))
-
-
-def find(run: RunEvidence) -> Iterator[Finding]:
+def find(run: RunState) -> Iterator[Finding]:
     alike = defaultdict(list)
-    for rank, incident in run.incidents("gpu_error"):
-        alike[incident.cause].append((rank, incident))
-    for seen in alike.values():
-        (origin, incident), ranks = seen[0], [rank for rank, _ in seen]
-        is_down = origin.state in ("failed", "lost") or any(
-            i.is_open_stall for i in origin.incidents
-        )
-        action, section = _action(incident), Section.PAST
+    for seen in run.incidents(GpuError):
+        alike[seen.incident.cause].append(seen)
+    for cause, group in alike.items():
+        origin, incident, error = group[0].rank, group[0].incident, group[0].evidence
+        ranks = [seen.rank for seen in group]
+        # By its code where it has one, so that an older log gets today's advice.
+        action = error.action if error.xid is None else xids.look_up(error.xid).action
+        section = Section.PAST
         if action == "none":
             section = Section.NOTE
-        elif is_down or incident.evidence.get("is_gone"):
+        elif origin.has_failed or origin.is_stalled or error.is_gone:
             section = Section.CURRENT
-        uuid = origin.snapshot.info.get("gpu_uuid")
+        details = [incident.summary] if cause == "no answer" else []  # it has NVML's own error
+        if uuid := origin.snapshot.info.get("gpu_uuid"):
+            details.append(f"Rank {origin.number}'s card is {uuid}.")
         yield Finding(
             "gpu_error",
             section,
-            f"{subject(ranks, run)} had a GPU error: {words.as_clause(incident.summary)}.",
+            f"{subject(ranks, run)} had a GPU error: the card {card_did(error, cause)}.",
             ranks=numbers(ranks),
-            details=(f"Rank {origin.number}'s card is {uuid}.",) if uuid else (),
+            details=tuple(details),
             advice=_ADVICE[action].format(host=origin.host),
             incident=incident,
             origin=origin,

@@ -10,8 +10,9 @@ from statistics import median
 
 from otel_train.core import formats
 from otel_train.core.layers import distinct_names
-from otel_train.incidents.evidence import Rank, RunEvidence
+from otel_train.core.rank_state import RankState
 from otel_train.incidents.finding import Finding
+from otel_train.incidents.run_state import RunState
 
 _STEPS_BEFORE = 8
 _LAYERS_NAMED = 3
@@ -20,10 +21,10 @@ _LEAST_RISE = 1.5
 # By step, and then by pipeline rank and layer.
 Squares = dict[int, dict[tuple[int, str], float]]
 # By the run's first rank, so that the logs are read once for all the spikes.
-_merged: weakref.WeakKeyDictionary[Rank, Squares] = weakref.WeakKeyDictionary()
+_merged: weakref.WeakKeyDictionary[RankState, Squares] = weakref.WeakKeyDictionary()
 
 
-def elaborate(finding: Finding, run: RunEvidence) -> Finding:
+def elaborate(finding: Finding, run: RunState) -> Finding:
     if finding.kind != "loss_spike" or finding.incident is None or run.missing:
         return finding
     if (squares := _merged.get(run.ranks[0])) is None:
@@ -47,7 +48,7 @@ def elaborate(finding: Finding, run: RunEvidence) -> Finding:
     )
 
 
-def _merge(run: RunEvidence) -> Squares:
+def _merge(run: RunState) -> Squares:
     """Replicas have the same gradients, so one rank of each group stands for it."""
     logs = {}
     for rank in run.ranks:

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from otel_train.core import formats
+from otel_train.core.evidence import Oom
 from otel_train.core.memory import GRAPH_POOLS, PARTS, size
+from otel_train.core.rank_state import RankState
 from otel_train.incidents import oom_causes
-from otel_train.incidents.evidence import Rank, RunEvidence
 from otel_train.incidents.finding import Finding, Section, numbers, subject, verb
+from otel_train.incidents.run_state import RunState
 
 # Growth that would take longer than this to fill the device is not worth a word.
 _HORIZON_SECONDS = 24 * 3600.0
@@ -19,27 +21,27 @@ _GROWING = {
 }
 
 
-def elaborate(finding: Finding, run: RunEvidence) -> Finding:
-    if finding.kind != "oom" or finding.incident is None or finding.origin is None:
+def elaborate(finding: Finding, run: RunState) -> Finding:
+    oom = finding.incident and finding.incident.evidence
+    if not isinstance(oom, Oom) or finding.kind != "oom" or finding.origin is None:
         return finding
-    evidence = finding.incident.evidence
-    said, verdict = [finding.sentence], oom_causes.verdict(evidence)
-    if (request := oom_causes.request(evidence)) is not None:
+    said = [finding.sentence]
+    if (request := oom_causes.request(oom)) is not None:
         said.append(f"Rank {finding.origin.number} {request}.")
-    if verdict is None:
+    if (cause := oom_causes.cause_of(oom)) is None:
         return replace(finding, sentence=" ".join(said))
-    details, parts = finding.details, evidence.get("part_bytes", {})
+    details, parts = finding.details, oom.part_bytes or {}
     if sizes := [
         f"{part} {size(parts[part])}" for part in (*PARTS, GRAPH_POOLS) if parts.get(part)
     ]:
         details = (f"Memory by part: {', '.join(sizes)}.", *details)
-    sentence = " ".join([*said, verdict.figures]).strip()
-    return replace(finding, sentence=sentence, details=details, advice=verdict.advice)
+    sentence = " ".join([*said, cause.figures]).strip()
+    return replace(finding, sentence=sentence, details=details, advice=cause.advice)
 
 
-def find(run: RunEvidence) -> Iterator[Finding]:
+def find(run: RunState) -> Iterator[Finding]:
     ranks = [rank for rank in run.ranks if _fills_up(rank)]
-    if not ranks or any(oom.is_fatal for _, oom in run.incidents("oom")):
+    if not ranks or any(seen.incident.is_fatal for seen in run.incidents(Oom)):
         return
     worst = min(ranks, key=_seconds_left)
     [(part, rate)] = worst.snapshot.memory_growth.items()
@@ -63,11 +65,11 @@ def find(run: RunEvidence) -> Iterator[Finding]:
     )
 
 
-def _seconds_left(rank: Rank) -> float:
+def _seconds_left(rank: RankState) -> float:
     return min(rank.snapshot.memory_seconds_left.values(), default=_HORIZON_SECONDS)
 
 
-def _fills_up(rank: Rank) -> bool:
+def _fills_up(rank: RankState) -> bool:
     """Before the run reaches its target step."""
     now, horizon = rank.snapshot, _HORIZON_SECONDS
     if now.state == "running" and now.target_steps and now.step_seconds:

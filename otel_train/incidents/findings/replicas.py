@@ -5,19 +5,20 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from otel_train.core.rank_state import RankState
 from otel_train.incidents import words
-from otel_train.incidents.evidence import Rank, RunEvidence
 from otel_train.incidents.finding import Finding, Section, numbers, subject, verb
+from otel_train.incidents.run_state import RunState
 
-Checksums = dict[Rank, float]
+Checksums = dict[RankState, float]
 
 
-def find(run: RunEvidence) -> Iterator[Finding]:
+def find(run: RunState) -> Iterator[Finding]:
     groups: dict[str, dict[int, Checksums]] = defaultdict(lambda: defaultdict(dict))
     for rank in run.ranks:
         for group, step, checksum in _latest_checksums(rank):
             groups[group][step][rank] = checksum
-    odd: dict[int, tuple[list[Rank], list[Rank]]] = {}
+    odd: dict[int, tuple[list[RankState], list[RankState]]] = {}
     for steps in groups.values():
         # The latest of the steps that most of the ranks have reached.
         step = max(steps, key=lambda step: (len(steps[step]), step))
@@ -34,7 +35,7 @@ def find(run: RunEvidence) -> Iterator[Finding]:
         yield _outvoted(step, drifted, agreeing, run)
 
 
-def _latest_checksums(rank: Rank) -> Iterator[tuple[str, int, float]]:
+def _latest_checksums(rank: RankState) -> Iterator[tuple[str, int, float]]:
     if rank.log is not None:
         for row in rank.log.kept_rows("layers"):
             yield row["replica_group"], row["global_step"], row["weight_checksum"]
@@ -43,7 +44,7 @@ def _latest_checksums(rank: Rank) -> Iterator[tuple[str, int, float]]:
             yield group, int(step), checksum
 
 
-def _since(step: int, rank: Rank, peer: Rank) -> str:
+def _since(step: int, rank: RankState, peer: RankState) -> str:
     """When the two parted, as far as their logs show."""
     if rank.log is None or peer.log is None:
         return f"at step {step:,}"
@@ -59,7 +60,9 @@ def _since(step: int, rank: Rank, peer: Rank) -> str:
     return f"from step {first:,} on. They still agreed at step {agreed:,}"
 
 
-def _outvoted(step: int, drifted: list[Rank], agreeing: list[Rank], run: RunEvidence) -> Finding:
+def _outvoted(
+    step: int, drifted: list[RankState], agreeing: list[RankState], run: RunState
+) -> Finding:
     origin = drifted[0]
     [group] = {group for group, _, _ in _latest_checksums(origin)}
     peer = next(rank for rank in agreeing if group in [g for g, _, _ in _latest_checksums(rank)])

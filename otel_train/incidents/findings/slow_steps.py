@@ -4,75 +4,94 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from otel_train.core.incidents import STALL_SECONDS, Incident
+from otel_train.core.criteria import STALL_SECONDS
+from otel_train.core.evidence import SlowStep
+from otel_train.core.rank_state import RankState
 from otel_train.incidents import words
-from otel_train.incidents.evidence import Rank, RunEvidence
 from otel_train.incidents.finding import Finding, Section, numbers, others, subject, verb
 from otel_train.incidents.hangs import hangs_of
+from otel_train.incidents.run_state import RunState, Seen
 
-Seen = tuple[Rank, Incident]
+Slow = Seen[SlowStep]
 # By how many steps ranks may differ on when a step was slow, and on when a lasting rise began.
 _NEAR, _NEAR_LASTING = 1, 15
 
 
-def find(run: RunEvidence) -> Iterator[Finding]:
-    hangs = [min(one.stall.began_at for one in hang) for hang in hangs_of(run)]
-    slow = [pair for pair in run.incidents("slow_step") if not _is_hang(pair[1], hangs)]
-    waits = [pair for pair in slow if pair[1].evidence["cause"] == "waiting"]
-    by_cause: dict[str, list[Seen]] = defaultdict(list)
-    for rank, incident in slow:
-        if incident.evidence["cause"] != "waiting":
-            by_cause[incident.cause].append((rank, incident))
+class _Reason(NamedTuple):
+    """What makes slow steps alike."""
+
+    cause: str
+    function: str | None
+    is_lasting: bool
+
+
+def find(run: RunState) -> Iterator[Finding]:
+    hangs = [min(one.incident.began_at for one in hang) for hang in hangs_of(run)]
+    waits: list[Slow] = []
+    alike: dict[_Reason, list[Slow]] = defaultdict(list)
+    for slow in (slow for slow in run.incidents(SlowStep) if not _is_hang(slow, hangs)):
+        if slow.evidence.cause == "waiting":
+            waits.append(slow)
+        else:
+            alike[_reason(slow)].append(slow)
     explained: set[int] = set()
-    for cause, seen in by_cause.items():
-        steps = _steps_near(seen)
+    for reason, group in alike.items():
+        steps = _steps_near(group)
         explained |= steps
         # The first steps of a lasting rise may each be slow enough by themselves.
-        lasting = by_cause.get(
-            cause.replace(" ", " lasting ", 1) if " " in cause else f"{cause} lasting"
-        )
-        if not (lasting and seen[0][1].global_step in _steps_near(lasting)):
-            ranks = {rank for rank, _ in seen}
-            waiting = [r for r, own in waits if r not in ranks and not steps.isdisjoint(own.steps)]
-            yield _cause(seen, list(dict.fromkeys(waiting)), run)
-    if unexplained := [pair for pair in waits if pair[1].global_step not in explained]:
+        lasting = None if reason.is_lasting else alike.get(reason._replace(is_lasting=True))
+        if not (lasting and group[0].incident.global_step in _steps_near(lasting)):
+            slowed = set(_ranks(group))
+            waiting = _ranks([wait for wait in waits if not steps.isdisjoint(wait.incident.steps)])
+            yield _cause(group, [rank for rank in waiting if rank not in slowed], run)
+    if unexplained := [wait for wait in waits if wait.incident.global_step not in explained]:
         yield _only_waits(unexplained, run)
 
 
-def _is_hang(slow: Incident, hangs: list[float]) -> bool:
+def _ranks(group: list[Slow]) -> list[RankState]:
+    return list(dict.fromkeys(slow.rank for slow in group))
+
+
+def _reason(slow: Slow) -> _Reason:
+    cause, place = slow.evidence.cause, slow.incident.place
+    function = place.place if place and cause in ("code", "compile") else None
+    return _Reason(cause, function, slow.evidence.is_lasting)
+
+
+def _is_hang(slow: Slow, hangs: list[float]) -> bool:
     """The step that a stall was in is slow too, which is no news."""
-    end = slow.began_at + slow.evidence["step_seconds"]
-    return slow.count == 1 and any(slow.began_at <= at + STALL_SECONDS / 2 <= end for at in hangs)
+    start = slow.incident.began_at
+    end = start + slow.evidence.step_seconds
+    return slow.incident.count == 1 and any(start <= at + STALL_SECONDS / 2 <= end for at in hangs)
 
 
-def _steps_near(seen: list[Seen]) -> set[int]:
-    near = _NEAR_LASTING if seen[0][1].evidence["is_lasting"] else _NEAR
-    steps = {step for _, incident in seen for step in incident.steps}
+def _steps_near(group: list[Slow]) -> set[int]:
+    near = _NEAR_LASTING if group[0].evidence.is_lasting else _NEAR
+    steps = {step for slow in group for step in slow.incident.steps}
     return {step + offset for step in steps for offset in range(-near, near + 1)}
 
 
-def _repeats(seen: list[Seen]) -> str:
-    origin = seen[0][0]
-    count = sum(incident.count for rank, incident in seen if rank is origin)
-    last = max(step for _, incident in seen for step in incident.steps)
-    return f" It happened {words.times(count)}, last at step {last:,}." if count > 1 else ""
+def _repeats(group: list[Slow]) -> str:
+    count = sum(slow.incident.count for slow in group if slow.rank is group[0].rank)
+    if count == 1:
+        return ""
+    last = max(step for slow in group for step in slow.incident.steps)
+    return f" It happened {words.times(count)}, last at step {last:,}."
 
 
-def _cause(seen: list[Seen], waiting: list[Rank], run: RunEvidence) -> Finding:
-    (origin, incident), ranks = seen[0], list(dict.fromkeys(rank for rank, _ in seen))
-    evidence = incident.evidence
-    sentence = f"{subject(ranks, run)} slowed down. {incident.summary}{_repeats(seen)}"
+def _cause(group: list[Slow], waiting: list[RankState], run: RunState) -> Finding:
+    incident, evidence, ranks = group[0].incident, group[0].evidence, _ranks(group)
+    sentence = f"{subject(ranks, run)} slowed down. {incident.summary}{_repeats(group)}"
     if waiting:
         who = words.capitalised(others(waiting, len(ranks), run))
         sentence += f" {who} only waited for {verb(ranks, 'it', 'them')}."
     details = []
-    if evidence["cause"] == "compile":
-        reasons = [event.get("reason") for event in evidence["compiles"]]
-        details += [f"torch's reason: {reason}" for reason in reasons if reason][:1]
-    elif evidence["lines"] and (evidence["cause"] != "code" or len(evidence["lines"]) > 1):
-        details.append(words.lines(evidence["lines"]))
-    topic = evidence["phase"] if evidence["cause"] == "code" else evidence["cause"]
+    if evidence.cause == "compile":
+        details += [f"torch's reason: {c.reason}" for c in evidence.compiles if c.reason][:1]
+    elif evidence.lines and (evidence.cause != "code" or len(evidence.lines) > 1):
+        details.append(words.lines(evidence.lines))
     return Finding(
         "slow_step",
         Section.PAST,
@@ -80,41 +99,46 @@ def _cause(seen: list[Seen], waiting: list[Rank], run: RunEvidence) -> Finding:
         ranks=numbers(ranks),
         affected=numbers(waiting),
         details=tuple(details),
-        advice=words.REMEDIES.get(topic),
+        advice=words.REMEDIES.get(evidence.phase if evidence.cause == "code" else evidence.cause),
         incident=incident,
-        origin=origin,
+        origin=ranks[0],
         place=incident.place,
         at=incident.began_at,
-        cost=_cost(seen),
+        cost=_cost(group),
     )
 
 
-def _cost(seen: list[Seen]) -> float:
+def _cost(group: list[Slow]) -> float:
     """The share of the first rank's time."""
-    origin, lost = seen[0][0], 0.0
-    for incident in (incident for rank, incident in seen if rank is origin):
-        evidence, steps = incident.evidence, incident.count
-        if evidence["is_lasting"]:
-            steps = (origin.snapshot.global_step or 0) - (incident.global_step or 0) + 1
-        lost += steps * (evidence["step_seconds"] - evidence["usual_seconds"])
+    origin, lost = group[0].rank, 0.0
+    for slow in (slow for slow in group if slow.rank is origin):
+        steps = slow.incident.count
+        if slow.evidence.is_lasting:
+            steps = (origin.snapshot.global_step or 0) - (slow.incident.global_step or 0) + 1
+        lost += steps * (slow.evidence.step_seconds - slow.evidence.usual_seconds)
     return lost / max(origin.seen_at - (origin.snapshot.start_time or 0.0), lost, 1e-9)
 
 
-def _only_waits(seen: list[Seen], run: RunEvidence) -> Finding:
-    (origin, incident), ranks = seen[0], dict.fromkeys(rank for rank, _ in seen)
-    what = incident.summary.partition(": ")[0]
-    sentence = f"{subject(list(ranks), run)} waited for other ranks. {what}.{_repeats(seen)}"
-    section = Section.PAST
+def _only_waits(group: list[Slow], run: RunState) -> Finding:
+    incident, ranks = group[0].incident, _ranks(group)
+    what = words.slow_step(incident.global_step, group[0].evidence)
+    sentence = f"{subject(ranks, run)} waited for other ranks. {what}.{_repeats(group)}"
+    section, waited = Section.PAST, set(ranks)
     if run.missing:
         sentence += f" Nothing is known of {words.ranks(run.missing)}."
-    elif absent := [rank for rank in run.ranks if rank not in ranks]:
+    elif absent := [rank for rank in run.ranks if rank not in waited]:
         sentence += f" {subject(absent, run)} had no slow step, as after an eval or a checkpoint."
         section = Section.NOTE
     else:
         sentence += " No rank was slow itself, so look at the network."
-    affected, at = numbers(list(ranks)), incident.began_at
     return Finding(
-        "slow_step", section, sentence, (), affected, incident=incident, origin=origin, at=at
+        "slow_step",
+        section,
+        sentence,
+        affected=numbers(ranks),
+        incident=incident,
+        origin=ranks[0],
+        at=incident.began_at,
     )
 
 

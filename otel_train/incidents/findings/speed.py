@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from statistics import fmean, median
-from typing import Any
 
 from otel_train.core import formats
-from otel_train.core.records import STEP_PHASES, Snapshot
-from otel_train.core.stacks import Frame
-from otel_train.incidents import words
-from otel_train.incidents.evidence import Rank, RunEvidence
+from otel_train.core.compiles import CompileNote
+from otel_train.core.criteria import STEPS_TO_JUDGE
+from otel_train.incidents import stragglers, words
 from otel_train.incidents.finding import Finding, Section, numbers, subject, verb
-from otel_train.incidents.status import STEPS_TO_JUDGE, slow_rank
+from otel_train.incidents.pace import Pace
+from otel_train.incidents.run_state import RunState
 
 # The share of the time, or of the tokens, from which each is worth a word.
 _SHARES = {
@@ -31,29 +30,12 @@ _SHARES = {
 }
 
 
-class Pace:
-    """One rank's profile."""
-
-    def __init__(self, rank: Rank, profile: Mapping[str, Any]) -> None:
-        self.rank = rank
-        self.profile = profile
-        self.steps: int = profile["steps"]
-        self.phases: Mapping[str, float] = defaultdict(float, profile["phase_seconds"])
-        self.seconds = sum(self.phases[phase] for phase in STEP_PHASES)  # in steps
-        self.busy: float | None = profile["busy_seconds"]
-        self.waited = 0.0 if self.busy is None else max(self.seconds - self.busy, 0.0)
-        self.stage = rank.snapshot.labels.get("pp_rank", "0")
-
-    @property
-    def all_seconds(self) -> float:
-        """With the time between the steps."""
-        return sum(self.phases.values())
-
-    def of_steps(self, name: str) -> float:
-        return min((self.profile.get(name) or 0.0) / self.seconds, 1.0)
-
-
-def find(run: RunEvidence) -> Iterator[Finding]:
+def find(run: RunState) -> Iterator[Finding]:
+    # The counters of a run that is stepping are fresher than its profiles.
+    is_stepping = run.has_counters and not run.is_overdue
+    slow_now = stragglers.at_present(run) if is_stepping else None
+    if slow_now is not None:
+        yield slow_now
     paces = [Pace(rank, rank.profile) for rank in run.ranks if rank.profile]
     paces = [pace for pace in paces if pace.steps >= STEPS_TO_JUDGE and pace.seconds > 0]
     if not paces:
@@ -64,31 +46,35 @@ def find(run: RunEvidence) -> Iterator[Finding]:
     blamed = {
         number for finding in found if len(finding.ranks) < len(paces) for number in finding.ranks
     }
-    found += [finding for finding in _straggler(paces, run) if blamed.isdisjoint(finding.ranks)]
+    straggler = None if is_stepping else stragglers.overall(paces)
+    if straggler is not None and blamed.isdisjoint(straggler.ranks):
+        found.append(straggler)
     if all(finding.kind != "uneven_tokens" for finding in found):
-        found += _waiting(paces)
-    yield from found or [_nothing(paces)]
+        found += _waiting(paces, run)
+    yield from found
+    if not found and slow_now is None:
+        yield _nothing(paces, run)
 
 
 def _worst(
-    kind: str, paces: list[Pace], run: RunEvidence, share: Callable[[Pace], float]
+    kind: str, paces: list[Pace], run: RunState, share: Callable[[Pace], float]
 ) -> Iterator[tuple[Pace, str, str, Finding]]:
     """If the share is large: the worst rank, words for all like it, and a finding to fill in."""
     worst = max(paces, key=share)
     if (cost := share(worst)) >= _SHARES[kind]:
         ranks = [pace.rank for pace in paces if share(pace) >= 0.6 * cost]
-        amount = f"{'up to ' * (len(ranks) > 1)}{cost:.0%}"
+        amount = f"up to {cost:.0%}" if len(ranks) > 1 else f"{cost:.0%}"
         finding = Finding(kind, Section.SPEED, "", numbers(ranks), origin=worst.rank, cost=cost)
         yield worst, subject(ranks, run), amount, finding
 
 
 def _with_lines(finding: Finding, pace: Pace, phase: str) -> Finding:
-    if not (lines := pace.profile.get("lines", {}).get(phase)):
+    if not (lines := pace.profile.lines.get(phase)):
         return finding
-    return replace(finding, details=(words.lines(lines),), place=Frame.from_json(lines[0]))
+    return replace(finding, details=(words.lines(lines),), place=lines[0].frame)
 
 
-def _data(paces: list[Pace], run: RunEvidence) -> Iterator[Finding]:
+def _data(paces: list[Pace], run: RunState) -> Iterator[Finding]:
     for pace, who, amount, finding in _worst(
         "data", paces, run, lambda p: p.phases["data"] / p.seconds
     ):
@@ -98,13 +84,13 @@ def _data(paces: list[Pace], run: RunEvidence) -> Iterator[Finding]:
         yield _with_lines(finding, pace, "data")
 
 
-def _other(paces: list[Pace], run: RunEvidence) -> Iterator[Finding]:
+def _other(paces: list[Pace], run: RunState) -> Iterator[Finding]:
     def share(pace: Pace) -> float:
         """Less what may lie in that phase and has another name."""
-        named = pace.of_steps("gc_seconds") + pace.of_steps("recompile_seconds")
+        named = (pace.profile.gc_seconds + pace.profile.recompile_seconds) / pace.seconds
         own = pace.phases["other"] / pace.seconds
         waited = pace.waited
-        if (outside := pace.profile.get("busy_outside_graphs_seconds")) is not None:
+        if (outside := pace.profile.busy_outside_graphs_seconds) is not None:
             waited = max(pace.seconds - pace.phases["backward"] - outside, 0.0)  # less the replays
         elif pace.busy is None and len(run.ranks) > 1:
             return 0.0  # all of it may be a wait for another rank
@@ -122,40 +108,41 @@ def _other(paces: list[Pace], run: RunEvidence) -> Iterator[Finding]:
         yield _with_lines(replace(finding, sentence=sentence, advice=advice), pace, "other")
 
 
-def _gc(paces: list[Pace], run: RunEvidence) -> Iterator[Finding]:
+def _gc(paces: list[Pace], run: RunState) -> Iterator[Finding]:
     def share(pace: Pace) -> float:
-        return min((pace.profile.get("gc_seconds") or 0.0) / pace.all_seconds, 1.0)
+        return min(pace.profile.gc_seconds / pace.all_seconds, 1.0)
 
     for _, who, amount, finding in _worst("gc", paces, run, share):
-        sentence = f"Garbage collection takes {amount} of the time on {words.as_clause(who)}."
+        sentence = f"Garbage collection takes {amount} of the time on {words.uncapitalised(who)}."
         yield replace(finding, sentence=sentence, advice=words.REMEDIES["gc"])
 
 
-def _recompiles(paces: list[Pace], run: RunEvidence) -> Iterator[Finding]:
+def _recompiles(paces: list[Pace], run: RunState) -> Iterator[Finding]:
     def share(pace: Pace) -> float:
-        hit_limit = (pace.profile.get("last_recompile") or {}).get("hit_limit")
-        own = pace.profile.get("recompile_seconds", 0.0) / pace.all_seconds
-        return max(min(own, 1.0), _SHARES["recompiles"] if hit_limit else 0.0)
+        if (last := pace.profile.last_recompile) is None:
+            return 0.0
+        own = pace.profile.recompile_seconds / pace.all_seconds
+        return max(min(own, 1.0), _SHARES["recompiles"] if last.hit_limit else 0.0)
 
     for pace, who, _, finding in _worst("recompiles", paces, run, share):
-        last, seconds = pace.profile["last_recompile"], pace.profile["recompile_seconds"]
+        last, seconds = pace.profile.last_recompile or CompileNote(), pace.profile.recompile_seconds
         sentence = (
-            f"Recompiles cost time. {who} recompiled {words.times(pace.profile['recompiles'])}, "
+            f"Recompiles cost time. {who} recompiled {words.times(pace.profile.recompiles)}, "
             f"which took {formats.duration(seconds)} of {formats.duration(pace.all_seconds)}."
         )
-        place = Frame.from_json(last["place"])
-        if last["hit_limit"]:
+        place = last.place
+        if last.hit_limit:
             sentence += (
                 f" {place} reached torch's limit of recompiles, so new cases run uncompiled."
             )
         else:
             sentence += f" Most recently, {words.compiled(last)}."
-        details = (f"torch's reason: {last['reason']}",) if last.get("reason") else ()
+        details = (f"torch's reason: {last.reason}",) if last.reason else ()
         advice = words.REMEDIES["compile"]
         yield replace(finding, sentence=sentence, details=details, advice=advice, place=place)
 
 
-def _pauses(paces: list[Pace], run: RunEvidence) -> Iterator[Finding]:
+def _pauses(paces: list[Pace], run: RunState) -> Iterator[Finding]:
     pauses = {
         "checkpoint": ("Checkpoints take", "Save less often, or use dcp.async_save."),
         "eval": ("Eval takes", "Evaluate less often, or on fewer batches."),
@@ -166,26 +153,26 @@ def _pauses(paces: list[Pace], run: RunEvidence) -> Iterator[Finding]:
             return pace.phases[phase] / pace.all_seconds
 
         for _, who, amount, finding in _worst(phase, paces, run, share):
-            sentence = f"{what} {amount} of the time on {words.as_clause(who)}."
+            sentence = f"{what} {amount} of the time on {words.uncapitalised(who)}."
             yield replace(finding, sentence=sentence, advice=advice)
 
 
-def _padding(paces: list[Pace], run: RunEvidence) -> Iterator[Finding]:
+def _padding(paces: list[Pace], run: RunState) -> Iterator[Finding]:
     # Only a pipeline's first stage may see the mask.
-    masked = [pace.profile for pace in paces if pace.profile["padding_tokens"]]
-    share = sum(p["padding_tokens"] for p in masked) / (sum(p["tokens"] for p in masked) or 1)
+    masked = [pace.profile for pace in paces if pace.profile.padding_tokens]
+    share = sum(p.padding_tokens for p in masked) / (sum(p.tokens for p in masked) or 1)
     if share >= _SHARES["padding"]:
         sentence = f"Padding makes up {share:.0%} of the tokens."
         advice = "Pack the sequences, or batch those of similar length together."
         yield Finding("padding", Section.SPEED, sentence, advice=advice, cost=share)
 
 
-def _uneven_tokens(paces: list[Pace], run: RunEvidence) -> Iterator[Finding]:
-    peers = [p for p in paces if p.stage == paces[0].stage and p.profile["step_tokens"]]
+def _uneven_tokens(paces: list[Pace], run: RunState) -> Iterator[Finding]:
+    peers = [p for p in paces if p.stage == paces[0].stage and p.profile.step_tokens]
     if len(peers) < 2:
         return
-    steps = set.intersection(*(set(pace.profile["step_tokens"]) for pace in peers))
-    batches = [[pace.profile["step_tokens"][step] for pace in peers] for step in steps]
+    steps = set.intersection(*(set(pace.profile.step_tokens) for pace in peers))
+    batches = [[pace.profile.step_tokens[step] for pace in peers] for step in steps]
     if len(batches) < STEPS_TO_JUDGE:
         return
     unused = fmean(1 - fmean(tokens) / max(tokens) for tokens in batches)
@@ -198,8 +185,8 @@ def _uneven_tokens(paces: list[Pace], run: RunEvidence) -> Iterator[Finding]:
         f"mean, and the ranks wait for each other for {waited:.0%} of the step time."
     )
     # Where one rank has the most all along, it is no straggler of another kind.
-    usual = median(pace.profile["tokens"] / pace.steps for pace in peers)
-    laden = [p.rank for p in peers if p.profile["tokens"] / p.steps > (1 + unused / 2) * usual]
+    usual = median(pace.profile.tokens / pace.steps for pace in peers)
+    laden = [p.rank for p in peers if p.profile.tokens / p.steps > (1 + unused / 2) * usual]
     advice = "Make batches by their number of tokens, or pack the sequences."
     cost = min(unused, waited)
     yield Finding(
@@ -207,7 +194,7 @@ def _uneven_tokens(paces: list[Pace], run: RunEvidence) -> Iterator[Finding]:
     )
 
 
-def _stage(paces: list[Pace], run: RunEvidence) -> Iterator[Finding]:
+def _stage(paces: list[Pace], run: RunState) -> Iterator[Finding]:
     stages = defaultdict(list)
     for pace in paces:
         if pace.busy is not None:
@@ -228,33 +215,15 @@ def _stage(paces: list[Pace], run: RunEvidence) -> Iterator[Finding]:
         yield Finding("pipeline_stage", Section.SPEED, sentence, ranks, advice=advice, cost=cost)
 
 
-def _straggler(paces: list[Pace], run: RunEvidence) -> Iterator[Finding]:
-    """A live run's verdict names it already, from fresher figures."""
-    if run.is_live:
-        return
-    snapshots = [
-        Snapshot(
-            pace.rank.snapshot.labels,
-            start_time=0.0,
-            last_step_time=pace.seconds,
-            steps=pace.steps + 1,
-            step_seconds=pace.seconds / pace.steps,
-            busy_seconds=pace.busy,
-            busy_outside_graphs_seconds=pace.profile.get("busy_outside_graphs_seconds"),
-        )
-        for pace in paces
-    ]
-    if (verdict := slow_rank(snapshots, {})) is not None:
-        advice = "Compare its host and its GPU's clock with the others'."
-        yield Finding("straggler", Section.SPEED, verdict.sentence, verdict.ranks, advice=advice)
-
-
-def _waiting(paces: list[Pace]) -> Iterator[Finding]:
+def _waiting(paces: list[Pace], run: RunState) -> Iterator[Finding]:
     """What even the busiest rank waits is no one rank's doing."""
     if (cost := min(pace.waited / pace.seconds for pace in paces)) < _SHARES["waiting"]:
         return
     sentence = f"Every rank waits for other ranks, for at least {cost:.0%} of the step time."
-    if len({pace.stage for pace in paces}) > 1:
+    if run.missing:
+        sentence = f"Every rank that is known waits for at least {cost:.0%} of the step time."
+        advice = f"They may wait for {words.ranks(run.missing)}, of which nothing is known."
+    elif len({pace.stage for pace in paces}) > 1:
         advice = "Use more micro-batches in a step, or an interleaved pipeline schedule."
     else:
         advice = (
@@ -264,12 +233,15 @@ def _waiting(paces: list[Pace]) -> Iterator[Finding]:
     yield Finding("waiting", Section.SPEED, sentence, advice=advice, cost=cost)
 
 
-def _nothing(paces: list[Pace]) -> Finding:
+def _nothing(paces: list[Pace], run: RunState) -> Finding:
     step = formats.duration(median(pace.seconds / pace.steps for pace in paces))
     model = fmean(
         sum(p.phases[n] for n in ("forward", "backward", "optimizer")) / p.seconds for p in paces
     )
-    sentence = f"Nothing stands out. A step takes {step}, of which {model:.0%} is in the model"
+    where = " on the ranks that are known" if run.missing else ""
+    sentence = (
+        f"Nothing stands out{where}. A step takes {step}, of which {model:.0%} is in the model"
+    )
     sentence += " and the optimizer."
     if (waited := fmean(pace.waited / pace.seconds for pace in paces)) >= 0.01:
         sentence += f" Waiting for other ranks takes {waited:.0%} of the step."

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
-from otel_train.core import formats
-from otel_train.core.incidents import STALL_SECONDS
+from otel_train.core import criteria, formats
+from otel_train.core.criteria import SILENT_SECONDS, STALL_SECONDS, Suspicion
+from otel_train.core.rank_state import Lacks, RankState
 from otel_train.core.records import PAUSE_PHASES
-from otel_train.incidents import words
-from otel_train.incidents.evidence import Rank, RunEvidence
+from otel_train.incidents import counters, words
 from otel_train.incidents.finding import (
+    Cause,
     Finding,
     Section,
     StackGroup,
@@ -20,7 +20,7 @@ from otel_train.incidents.finding import (
     verb,
 )
 from otel_train.incidents.hangs import Stalled, grouped, hangs_of, mismatch, suspects_in
-from otel_train.incidents.status import SILENT_SECONDS
+from otel_train.incidents.run_state import RunState
 
 _STACK_GROUPS = 4
 _SAME_ORDER = "Make every rank call the same collectives in the same order, on every branch."
@@ -28,80 +28,116 @@ _WHICH_COLLECTIVE = "NCCL_DEBUG=INFO with NCCL_DEBUG_SUBSYS=COLL logs each rank'
 _FULL_QUEUE = "a launch waits for room in the GPU's queue"
 
 
-class Cause(NamedTuple):
-    sentence: str
-    ranks: Sequence[Rank] = ()
-    advice: str | None = None
-    is_harmless: bool = False
-
-
 class Hang:
-    """Puts one hang into words."""
+    """Finds the cause of one hang, and puts it into words."""
 
-    def __init__(self, stalled: list[Stalled], run: RunEvidence) -> None:
+    def __init__(self, stalled: list[Stalled], run: RunState) -> None:
         self.stalled = stalled
         self._run = run
-        self.is_open = any(one.stall.is_open_stall for one in stalled)
+        self.is_open = any(one.incident.is_open_stall for one in stalled)
         self._is_going = run.is_going and any(
-            one.stall.is_open_stall and one.rank.state == "running" for one in stalled
+            one.incident.is_open_stall and one.rank.state == "running" for one in stalled
         )
-        ended_at = max(one.stall.ended_at or one.rank.seen_at for one in stalled)
-        self.began_at = min(one.stall.began_at for one in stalled)
+        ended_at = max(one.incident.ended_at or one.rank.seen_at for one in stalled)
+        self.began_at = min(one.incident.began_at for one in stalled)
         self._seconds = max(ended_at - self.began_at, STALL_SECONDS)
         self._length = formats.duration(self._seconds)
 
+    @property
+    def is_after_training(self) -> bool:
+        """What a script does after its last step holds up no training."""
+        # A rank that fell silent just after its last step has yet to publish that step.
+        if self.is_open and self._run.is_at_target and all(s.evidence.silent for s in self.stalled):
+            return True
+        return all(
+            one.rank.state == "finished"
+            and one.rank.snapshot.global_step == one.incident.global_step
+            for one in self.stalled
+        )
+
     def cause(self) -> Cause:
-        if suspects := suspects_in(self.stalled):
+        stalled = set(_ranks(self.stalled))
+        absent = [rank for rank in self._run.ranks if rank not in stalled]
+        suspects = suspects_in(self.stalled)
+        is_sure = bool(suspects) and suspects[0].suspicion >= Suspicion.IN_OWN_CODE
+        if not is_sure and (pending := [rank for rank in absent if self._is_pending(rank)]):
+            return self._ended(absent) or self._paused(absent) or self._too_early(pending)
+        if suspects:
             return self._stuck(suspects)
         if groups := mismatch(self.stalled):
             return self._disagreement(groups, "called")
-        stalled = set(_ranks(self.stalled))
-        absent = [rank for rank in self._run.ranks if rank not in stalled]
-        if cause := self._away(absent):
+        if cause := self._ended(absent) or self._fell_silent(absent) or self._paused(absent):
             return cause
-        unheard = self._unheard(absent)
-        silent = [one for one in self.stalled if one.may_be_launching]
-        if silent and not (unheard and unheard.is_harmless):
+        if self._run.missing:
+            unknown = f"Nothing is known of {words.ranks(self._run.missing)}"
+            return Cause(f"{self._all_wait()} {unknown}, so look there.")
+        if absent and not self.is_open:
+            excuse = "recorded no stall, as in an eval or a checkpoint."
+            sentence = f"{self._all_wait()} {subject(absent, self._run)} {excuse}"
+            return Cause(sentence, absent, is_harmless=True)
+        if silent := [one for one in self.stalled if one.may_be_launching]:
             return self._stuck(silent)
-        return unheard or self._deadlock()
+        if absent:
+            who = subject(absent, self._run)
+            return Cause(f"{self._all_wait()} {who} recorded no stall, so look there.", absent)
+        return self._deadlock()
+
+    def _is_pending(self, rank: RankState) -> bool:
+        """Whether the rank may well be stalled too, although no stall of its own has been read."""
+        if not self.is_open or rank.state not in ("running", "stopped"):
+            return False
+        longest = rank.snapshot.max_step_seconds
+        if longest is None and rank.profile and rank.profile.steps:
+            longest = sum(rank.profile.phase_seconds.values()) / rank.profile.steps
+        # A detector that could not run for a while starts its count anew.
+        due_at = self.began_at + 2 * criteria.stall_seconds(longest, rank.snapshot.phase)
+        return Lacks.INCIDENTS in rank.lacks or self._run.seen_at < due_at
+
+    def _too_early(self, pending: list[RankState]) -> Cause:
+        """One of these ranks is named only if its counters show that it is stuck."""
+        cause = counters.cause_of_hang(self._run)
+        if cause and cause.ranks and set(cause.ranks) <= set(pending):
+            return cause
+        unknown = f"No stall has come from {words.ranks(numbers(pending))} so far"
+        return Cause(f"{self._all_wait()} {unknown}, so the cause is not known.")
 
     def _tense(self, ranks: Sequence[object], singular: str, plural: str, past: str) -> str:
         return verb(ranks, singular, plural) if self._is_going else past
 
     def _stuck(self, stuck: list[Stalled]) -> Cause:
-        groups = grouped(stuck, lambda one: one.stall.place and one.stall.place.place)
+        groups = grouped(stuck, lambda one: one.incident.place and one.incident.place.place)
         first = groups[0][0]
-        ranks, stall = _ranks(groups[0]), first.stall
-        evidence, who = stall.evidence, subject(ranks, self._run)
+        ranks, stall = _ranks(groups[0]), first.incident
+        evidence, who = first.evidence, subject(ranks, self._run)
         been = self._tense(ranks, "has been", "have been", verb(ranks, "was", "were"))
         it_is = "is" if self._is_going else "was"
-        stay = self._seconds - (evidence.get("seconds_before_place") or 0)
+        stay = self._seconds - evidence.seconds_before_place
         where = f"in {first.place} for {formats.duration(stay)}"
         advice = None
-        if evidence.get("silent") == "stopped":
+        if evidence.silent == "stopped":
             sentence = f"{who} {been} suspended by a signal or a debugger for {self._length}."
-        elif evidence.get("silent") == "gil":
+        elif evidence.silent == "gil":
             sentence = f"{who} {been} {where}, with the GIL held."
             advice = f"`py-spy dump --native --pid {stall.pid}` shows the native call."
-            if why_not := evidence.get("why_no_stack"):
+            if why_not := evidence.why_no_stack:
                 advice = f"Its line is not known, since {why_not}. {advice}"
-        elif evidence.get("silent"):
+        elif evidence.silent:
             sentence = f"{who} {been} silent for {self._length}, as when a call holds the GIL."
-        elif evidence.get("behind") == "device":
-            phase = words.PHASES.get(evidence["phase"], "its work")
+        elif evidence.behind == "device":
+            phase = words.PHASES.get(evidence.phase or "", "its work")
             sentence = (
                 f"{who} {been} stuck on the GPU, in {phase}, for {self._length}. "
                 f"The host {it_is} ahead of it, in {first.place}."
             )
             advice = "Look for an XID error in the node's `dmesg`, or for a kernel that never ends."
-        elif workers := evidence.get("workers"):
+        elif workers := evidence.workers:
             sentence = (
-                f"{who} {been} waiting for a DataLoader worker (pid {workers[0]['pid']}) for "
+                f"{who} {been} waiting for a DataLoader worker (pid {workers[0].pid}) for "
                 f"{self._length}. The worker {it_is} in {first.place}."
             )
-        elif evidence.get("awaits_worker"):
+        elif evidence.awaits_worker:
             sentence = f"{who} {been} waiting for a DataLoader worker {where}."
-        elif evidence.get("is_compiling"):
+        elif evidence.is_compiling:
             sentence = f"{who} {been} {where}, where torch {it_is} compiling."
         else:
             sentence = f"{who} {been} {where}."
@@ -117,11 +153,11 @@ class Hang:
             sentence += f" {self._waiting(waiting, suspects)}"
         return Cause(sentence, suspects, advice)
 
-    def _waiting(self, waiting: list[Stalled], awaited: Sequence[Rank]) -> str:
+    def _waiting(self, waiting: list[Stalled], awaited: Sequence[RankState]) -> str:
         who = words.capitalised(others(_ranks(waiting), len(awaited), self._run))
         wait = self._tense(waiting, "waits", "wait", "waited")
-        *rarer, commonest = grouped(waiting, lambda one: one.awaited_name or one.stall.place)
-        where = commonest[0].awaited_name or commonest[0].stall.place
+        *rarer, commonest = grouped(waiting, lambda one: one.awaited_name or one.incident.place)
+        where = commonest[0].awaited_name or commonest[0].incident.place
         some = f", {len(commonest):,} of them" if rarer else ""
         there = f"{some} in {where}" if where else ""
         sentence = f"{who} {wait} for {verb(awaited, 'it', 'them')}{there}."
@@ -134,57 +170,54 @@ class Hang:
         odd, usual = groups[0], groups[-1]
         calls = [group[0].collective_name for group in (odd, usual)]
         if calls[0] == calls[1] and did == "called":
-            sizes = [(group[0].collective or {})["sizes"] for group in (odd, usual)]
+            sizes = [own.sizes for own in (odd[0].collective, usual[0].collective) if own]
             calls = [f"{call} on sizes {own}" for call, own in zip(calls, sizes, strict=True)]
+        waited = "have waited" if self._is_going else "waited"
         sentence = (
             f"{subject(_ranks(odd), self._run)} {did} {calls[0]} in {odd[0].place}, while "
             f"{others(_ranks(usual), len(odd), self._run)} {did} {calls[1]} in "
-            f"{usual[0].place}. They {'have ' * self._is_going}waited for each other for "
-            f"{self._length}."
+            f"{usual[0].place}. They {waited} for each other for {self._length}."
         )
         # With as many on either side, nothing shows which is wrong.
         blamed = odd if len(odd) < len(usual) else [*odd, *usual]
         return Cause(sentence, _ranks(blamed), _SAME_ORDER)
 
-    def _away(self, absent: list[Rank]) -> Cause | None:
-        """Looks among the ranks that recorded no stall for one that is known not to be training."""
+    def _awaited(self, ranks: list[RankState], predicate: str) -> str:
+        return f"{subject(ranks, self._run)} {predicate}. {self._waiting(self.stalled, ranks)}"
 
-        def awaited(ranks: list[Rank], predicate: str) -> str:
-            return f"{subject(ranks, self._run)} {predicate}. {self._waiting(self.stalled, ranks)}"
-
-        if self.is_open:
-            if dead := [rank for rank in absent if rank.state in ("failed", "lost")]:
-                return Cause(awaited(dead, "had failed by then"), dead)
-            if left := [rank for rank in absent if rank.state == "finished"]:
-                step = left[0].snapshot.global_step or 0
-                advice = "Give every rank the same number of batches and of collectives."
-                return Cause(awaited(left, f"finished early, after step {step:,}"), left, advice)
-            if silent := [rank for rank in absent if self._is_silent(rank)]:
-                step = silent[0].snapshot.global_step or 0
-                how = f"fell silent after step {step:,}, as when a call holds the GIL"
-                return Cause(awaited(silent, how), silent)
-            if paused := [rank for rank in absent if rank.snapshot.phase in PAUSE_PHASES]:
-                be = self._tense(paused, "is", "are", verb(paused, "was", "were"))
-                phase = words.PHASES[paused[0].snapshot.phase or ""]
-                return Cause(awaited(paused, f"{be} in {phase}"), paused, is_harmless=True)
+    def _ended(self, absent: list[RankState]) -> Cause | None:
+        if not self.is_open:
+            return None
+        if dead := [rank for rank in absent if rank.has_failed]:
+            return Cause(self._awaited(dead, "had failed by then"), dead)
+        if left := [rank for rank in absent if rank.state == "finished"]:
+            how = f"finished early, after step {left[0].snapshot.global_step or 0:,}"
+            advice = "Give every rank the same number of batches and of collectives."
+            return Cause(self._awaited(left, how), left, advice)
         return None
 
-    def _unheard(self, absent: list[Rank]) -> Cause | None:
-        """Points to the ranks of which nothing is known, or that recorded no stall."""
-        run, wait = self._run, self._all_wait()
-        if run.missing:
-            return Cause(f"{wait} Nothing is known of {words.ranks(run.missing)}, so look there.")
-        if absent:
-            sentence = f"{wait} {subject(absent, run)} recorded no stall"
-            if self.is_open:
-                return Cause(f"{sentence}, so look there.", absent)
-            return Cause(f"{sentence}, as in an eval or a checkpoint.", absent, is_harmless=True)
-        return None
+    def _fell_silent(self, absent: list[RankState]) -> Cause | None:
+        """On a GPU such a rank may only wait, for one of which nothing is known."""
+        silent = [
+            rank
+            for rank in absent
+            if self._run.is_silent(rank)
+            and rank.heard_at < self.began_at + SILENT_SECONDS
+            and (criteria.is_on_cpu(rank.snapshot) or not self._run.missing)
+        ]
+        if not (self.is_open and silent):
+            return None
+        step = silent[0].snapshot.global_step or 0
+        how = f"fell silent after step {step:,}, as when a call holds the GIL"
+        return Cause(self._awaited(silent, how), silent)
 
-    def _is_silent(self, rank: Rank) -> bool:
-        if self._run.is_live:
-            return rank.state == "running" and (rank.snapshot.age_seconds or 0) > SILENT_SECONDS
-        return rank.seen_at < self.began_at + SILENT_SECONDS
+    def _paused(self, absent: list[RankState]) -> Cause | None:
+        paused = [rank for rank in absent if rank.snapshot.phase in PAUSE_PHASES]
+        if not (self.is_open and paused):
+            return None
+        be = self._tense(paused, "is", "are", verb(paused, "was", "were"))
+        phase = words.PHASES[paused[0].snapshot.phase or ""]
+        return Cause(self._awaited(paused, f"{be} in {phase}"), paused, is_harmless=True)
 
     def _all_wait(self) -> str:
         ranks, commonest = _ranks(self.stalled), grouped(self.stalled, _wait_of)[-1]
@@ -194,11 +227,11 @@ class Hang:
         return f"{subject(ranks, self._run)} {waited} for {self._length}{some} in {where}."
 
     def _deadlock(self) -> Cause:
-        if hidden := _ranks([one for one in self.stalled if one.device_is_silent]):
+        if hidden := _ranks([one for one in self.stalled if one.evidence.device_is_silent]):
             return self._hidden(hidden)
         groups = grouped(self.stalled, _wait_of)
         collectives = [one.collective for one in self.stalled]
-        if len(groups) == 2 and all(own and not own["is_p2p"] for own in collectives):
+        if len(groups) == 2 and all(own and not own.is_p2p for own in collectives):
             return self._disagreement(groups, "went into")
         if len(groups) > 1:
             return Cause(f"{self._all_wait()} They wait in different places.", (), _SAME_ORDER)
@@ -209,7 +242,7 @@ class Hang:
         advice = "Look at the network, and run with NCCL_DEBUG=INFO."
         return Cause(f"{self._all_wait()} No rank is behind the others.", (), advice)
 
-    def _hidden(self, ranks: list[Rank]) -> Cause:
+    def _hidden(self, ranks: list[RankState]) -> Cause:
         """Any of these may wait or be stuck on its GPU, so none is blamed."""
         gpus = verb(ranks, "its GPU", "their GPUs")
         sentence = (
@@ -219,13 +252,10 @@ class Hang:
         advice = f"Look there for an XID error in `dmesg`. {_WHICH_COLLECTIVE}"
         return Cause(sentence, (), advice)
 
-    def stacks(self, suspects: set[Rank]) -> tuple[StackGroup, ...]:
+    def stacks(self, suspects: set[RankState]) -> tuple[StackGroup, ...]:
         def key(one: Stalled) -> tuple[object, ...]:
-            evidence = one.stall.evidence
-            frames = tuple(
-                (frame["function"], frame["line"]) for frame in evidence.get("stack", ())
-            )
-            return one.rank in suspects, _title(one), one.stall.place, frames
+            frames = tuple((frame.function, frame.line) for frame in one.evidence.stack)
+            return one.rank in suspects, _title(one), one.incident.place, frames
 
         groups = sorted(grouped(self.stalled, key), key=lambda group: group[0].rank not in suspects)
         shown = groups[: _STACK_GROUPS - 1] + groups[_STACK_GROUPS - 1 :][-1:]
@@ -233,57 +263,62 @@ class Hang:
         return tuple(group for group in found if group.stack)
 
 
-def _ranks(stalled: Sequence[Stalled]) -> list[Rank]:
+def _ranks(stalled: Sequence[Stalled]) -> list[RankState]:
     return [one.rank for one in stalled]
 
 
 def _wait_of(one: Stalled) -> object:
-    return one.awaited_name, one.stall.place
+    return one.awaited_name, one.incident.place
 
 
 def _title(one: Stalled) -> str:
     if one.may_be_launching:
         return "silent"
-    if one.waits and not one.device_is_silent:
+    if one.evidence.waits_for_ranks and not one.evidence.device_is_silent:
         return f"waiting in {one.collective_name}" if one.collective else "waiting for other ranks"
-    return "ahead of the GPU" if one.stall.evidence.get("behind") == "device" else "stuck"
+    return "ahead of the GPU" if one.evidence.behind == "device" else "stuck"
 
 
-def find(run: RunEvidence) -> Iterator[Finding]:
-    for stalled in hangs_of(run):
-        hang = Hang(stalled, run)
-        cause = hang.cause()
-        suspects, origin = set(cause.ranks), next(iter(cause.ranks), None)
-        stall = next((one.stall for one in stalled if one.rank is origin), None)
-        # A silent rank's own count may be a moment old.
-        sentence, step = cause.sentence, max(one.stall.global_step or 0 for one in stalled)
-        section = Section.CURRENT if hang.is_open else Section.PAST
-        if not hang.is_open:
-            sentence = f"After step {step:,}, {words.as_clause(sentence)}."
-        # What a script does after its last step holds up no training.
-        is_after_training = all(
-            one.rank.state == "finished" and one.rank.snapshot.global_step == one.stall.global_step
-            for one in stalled
-        )
-        details = []
-        if hang.is_open:
-            details.append(f"The last step to end was {step:,}." if step else "No step has ended.")
-        if hang.is_open and stall is not None and origin is not None:
-            details.append(f"Rank {origin.number}'s pid is {stall.pid}.")
+def find(run: RunState) -> Iterator[Finding]:
+    yield from (_recorded(Hang(stalled, run)) for stalled in hangs_of(run))
+    if not any(rank.is_stalled for rank in run.ranks) and (cause := counters.cause_of_hang(run)):
         yield Finding(
             "stall",
-            Section.NOTE if cause.is_harmless or is_after_training else section,
-            sentence,
+            Section.CURRENT,
+            cause.sentence,
             ranks=numbers(cause.ranks),
-            affected=numbers([one.rank for one in stalled if one.rank not in suspects]),
-            details=(" ".join(details),) if details else (),
-            advice=cause.advice,
-            stacks=hang.stacks(suspects) if hang.is_open and not cause.is_harmless else (),
-            incident=stall,
-            origin=origin,
-            place=stall.place if stall else None,
-            at=hang.began_at + STALL_SECONDS,
+            origin=next(iter(cause.ranks), None),
+            at=min(rank.heard_at for rank in run.running) - criteria.OVERDUE_SECONDS,
         )
+
+
+def _recorded(hang: Hang) -> Finding:
+    stalled, cause = hang.stalled, hang.cause()
+    suspects, origin = set(cause.ranks), next(iter(cause.ranks), None)
+    stall = next((one.incident for one in stalled if one.rank is origin), None)
+    # A silent rank's own count may be a moment old.
+    step = max(one.incident.global_step or 0 for one in stalled)
+    section, sentence, details = Section.CURRENT, cause.sentence, []
+    if hang.is_open:
+        details.append(f"The last step to end was {step:,}." if step else "No step has ended.")
+        if stall is not None and origin is not None:
+            details.append(f"Rank {origin.number}'s pid is {stall.pid}.")
+    else:
+        section, sentence = Section.PAST, f"After step {step:,}, {words.uncapitalised(sentence)}"
+    return Finding(
+        "stall",
+        Section.NOTE if cause.is_harmless or hang.is_after_training else section,
+        sentence,
+        ranks=numbers(cause.ranks),
+        affected=numbers([one.rank for one in stalled if one.rank not in suspects]),
+        details=(" ".join(details),) if details else (),
+        advice=cause.advice,
+        stacks=hang.stacks(suspects) if hang.is_open and not cause.is_harmless else (),
+        incident=stall,
+        origin=origin,
+        place=stall.place if stall else None,
+        at=hang.began_at + STALL_SECONDS,
+    )
 
 
 FIND = find

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from otel_train.core.evidence import Collective
 from otel_train.core.interruptions import tolerating
 from otel_train.core.threads import Errands
 
@@ -35,7 +36,7 @@ class FlightRecorder:
         self._reach_device = reach_device
         self._errands: Errands[list[Entry]] = Errands("otel-train-collectives")
 
-    def unfinished(self) -> list[dict[str, Any]] | None:
+    def unfinished(self) -> list[Collective] | None:
         """Oldest first. None if there may be some that no recorder could tell of."""
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
             return []
@@ -67,17 +68,17 @@ def _dump(function: str, **options: str) -> list[Entry] | None:
     return None
 
 
-def _unfinished(entries: list[Entry]) -> list[dict[str, Any]]:
+def _unfinished(entries: list[Entry]) -> list[Collective]:
     """Some recorders give every entry, although they were asked only for the active ones."""
     entries = [e for e in entries if not e["retired"] and e["state"] != "completed"]
     entries.sort(key=lambda entry: entry["time_created_ns"])
     return [
-        {
-            "operation": entry["profiling_name"].rpartition(":")[2].strip("_"),
-            "group": entry["process_group"][0],
-            "sequence": entry["p2p_seq_id" if entry["is_p2p"] else "collective_seq_id"],
-            "is_p2p": entry["is_p2p"],
-            "sizes": entry["input_sizes"][:4],
-        }
+        Collective(
+            operation=entry["profiling_name"].rpartition(":")[2].strip("_"),
+            group=entry["process_group"][0],
+            sequence=entry["p2p_seq_id" if entry["is_p2p"] else "collective_seq_id"],
+            is_p2p=entry["is_p2p"],
+            sizes=entry["input_sizes"][:4],
+        )
         for entry in entries[:_MAX_COLLECTIVES]
     ]

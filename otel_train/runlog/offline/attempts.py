@@ -36,7 +36,7 @@ def attempts_of(ranks: Iterable[list[Process]], note: Note) -> list[Attempt]:
     attempts = in_attempts(ranks)
     for attempt in attempts:
         _agree_on_time(attempt, note)
-        _note_gaps(attempt, " before a restart" * (attempt is not attempts[-1]), note)
+        _note_gaps(attempt, "" if attempt is attempts[-1] else " before a restart", note)
     for earlier, later in pairwise(attempts):
         _follow(earlier, later, note)
     return attempts
@@ -111,8 +111,9 @@ def _agree_on_time(attempt: Attempt, note: Note) -> None:
             process.clock_offset = times[reference] - at
     if skewed := [process for process in attempt if process.clock_offset]:
         offset = max((process.clock_offset for process in skewed), key=abs)
+        up_to = "up to " if len(skewed) > 1 else ""
         note(
-            f"The clock of {_named([p.rank for p in skewed])} was {'up to ' * (len(skewed) > 1)}"
+            f"The clock of {_named([p.rank for p in skewed])} was {up_to}"
             f"{formats.duration(abs(offset))} {'behind' if offset > 0 else 'ahead of'} that of "
             f"rank {reference.rank}. The times are shifted to agree with rank {reference.rank}'s."
         )

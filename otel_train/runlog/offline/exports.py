@@ -89,7 +89,7 @@ def _readings(history: Curves, advance: Advance) -> Iterator[Reading]:
 def to_csv(histories: Sequence[History], file: IO[str], advance: Advance) -> None:
     passes = [(curves, curves is not history) for history in histories for curves in history.passes]
     names = {
-        ("custom/" * custom + name): None
+        (f"custom/{name}" if custom else name): None
         for curves, _ in passes
         for _, custom, columns in _columns(curves)
         for name in columns

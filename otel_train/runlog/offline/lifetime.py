@@ -12,7 +12,7 @@ from statistics import median
 from typing import Any
 
 from otel_train.core import formats
-from otel_train.core.incidents import STALL_SECONDS, stall_seconds
+from otel_train.core.criteria import STALL_SECONDS, stall_seconds
 from otel_train.core.records import IDLE_PHASE, STEP_PHASES
 from otel_train.runlog.offline.attempts import LAG_SECONDS, Attempt
 from otel_train.runlog.offline.parser import number
@@ -42,6 +42,8 @@ _RECENT_STEPS = 20
 
 @dataclass
 class Lifetime:
+    """Where a run's time has gone since it first started."""
+
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PARTS, 0.0))
     # The same, times the number of ranks that the job had then.
     rank_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PARTS, 0.0))
@@ -91,7 +93,7 @@ class Lifetime:
         return self.seconds["checkpoint"] / self.checkpoints
 
     def headline(self) -> str:
-        restarts = f" across {formats.count(self.restarts, 'restart')}," * bool(self.restarts)
+        restarts = f" across {formats.count(self.restarts, 'restart')}," if self.restarts else ""
         return (
             f"Goodput is {formats.percent(self.goodput)}: of the "
             f"{formats.duration(self.wall_seconds)} since the run first started,{restarts} "

@@ -86,7 +86,8 @@ def parse(line: str, path: Path) -> Row | None:
             if type(version) is not int:
                 raise LogError(f"{path} has the format {version!r}, where a number should be")
             cause = f"has format {version}, and this otel-train reads up to {FORMAT}"
-            raise LogError(f"{path} {cause}{': upgrade it' * (version > FORMAT)}")
+            advice = ": upgrade it" if version > FORMAT else ""
+            raise LogError(f"{path} {cause}{advice}")
         row["at"] = unix_time(row["created_at"])
         if kind in ("step", "scalars", "layers"):
             row["global_step"] = int(row["global_step"])

@@ -143,7 +143,7 @@ def segments_of(path: Path, listener: Listener) -> list[Segment]:
 
 def name_bad_lines(path: Path, numbers: list[int], listener: Listener) -> None:
     if numbers:
-        more = f" and {len(numbers) - 1} more" * (len(numbers) > 1)
+        more = f" and {len(numbers) - 1} more" if len(numbers) > 1 else ""
         listener.warn(f"{path}: line {numbers[0]}{more} cannot be read as a row, and is left out.")
 
 

@@ -22,6 +22,8 @@ Part = tuple[str, str]  # a key of _COLOURS, and text
 
 
 class Console:
+    """The sink, which runs on a thread of its own."""
+
     name = "the console"
     closing_seconds = 1.0
     takes_second_end = True
@@ -78,8 +80,9 @@ class Console:
     def _whose(self) -> str:
         return "loss" if self._is_alone else f"rank {self._run['labels']['rank']}'s loss"
 
-    def _tokens(self, rate: float) -> str:
-        return f"{formats.scaled(rate)} tokens/s" + "/device" * (not self._is_alone)
+    def _rate(self, rate: float, unit: str) -> str:
+        text = f"{formats.scaled(rate)} {unit}/s"
+        return text if self._is_alone else f"{text}/device"
 
     def _print_due(self, *, with_eta: bool = True) -> None:
         if self._due is not None:
@@ -132,10 +135,9 @@ class Console:
     def _speed(self, values: dict[str, float]) -> list[Part]:
         texts = []
         if "device_tokens_per_second" in values:
-            texts.append(self._tokens(values["device_tokens_per_second"]))
+            texts.append(self._rate(values["device_tokens_per_second"], "tokens"))
         elif "device_samples_per_second" in values:
-            samples = formats.scaled(values["device_samples_per_second"])
-            texts.append(f"{samples} samples/s" + "/device" * (not self._is_alone))
+            texts.append(self._rate(values["device_samples_per_second"], "samples"))
         if "device_flops_per_second" in values:
             texts.append(formats.scaled(values["device_flops_per_second"], "FLOP/s"))
         if "mfu" in values:
@@ -154,7 +156,7 @@ class Console:
             parts.append(("loss", f"{self._whose()} {formats.loss(median(self._losses))}"))
         parts += self._nonfinite()
         if (rate := rates(sums.get).get("tokens_per_second")) is not None:
-            parts.append(("speed", self._tokens(rate)))
+            parts.append(("speed", self._rate(rate, "tokens")))
         shares = sorted(((s / total, p) for p, s in phases.items() if s >= total / 100))[::-1]
         times = ", ".join(f"{phase} {share:.0%}" for share, phase in shares)
         return [*parts, *_memory(end), *([("rest", times)] if times else [])]

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from otel_train.core.config import json_number
+from otel_train.core.stored import json_number
 from otel_train.runlog.downsample import Reading
 from otel_train.runlog.rows import Row
 

@@ -66,6 +66,8 @@ def _label(text: str) -> str:
 
 
 class Charts:
+    """All the plots of a report."""
+
     def __init__(self, runs: Sequence[tuple[str, Curves]], marks: Sequence[Sequence[Mark]]) -> None:
         """`marks` holds each run's."""
         self._runs = runs
@@ -195,13 +197,13 @@ class Charts:
             fields = [field for field in _MEMORY if field in history.samples.names]
             for column, dash in zip(fields, dashes, strict=False):
                 gibibytes = history.samples.highest(column) / 2**30
-                label = f"{name}: " * (len(self._runs) > 1) + _MEMORY[column]
+                label = f"{name}: {_MEMORY[column]}" if len(self._runs) > 1 else _MEMORY[column]
                 self._line(chart, history.samples.steps, gibibytes, label, colour, dash)
         return chart
 
     def _phases(self) -> Iterator[Chart]:
         for index, (name, history) in enumerate(self._runs):
-            title = "Seconds per step, by phase" + f": {name}" * (len(self._runs) > 1)
+            title = "Seconds per step, by phase" + (f": {name}" if len(self._runs) > 1 else "")
             chart = Chart(title, "The mean across ranks. Each process's first step is left out.")
             timed = ~np.ma.getmaskarray(history.steps.mean("step_seconds"))
             phases, buckets = history.phases(), self._buckets // 4

@@ -44,9 +44,8 @@ def render(histories: Sequence[History], findings: Sequence[Findings], style: st
     ]
     marks = [*(own.marks for own in findings), *([] for _ in abandoned)]
     charts = Charts([*runs, *abandoned], marks)
-    some = f": the first {MAX_SCALARS} of {len(charts.scalars):,}" * (
-        len(charts.scalars) > MAX_SCALARS
-    )
+    scalars = len(charts.scalars)
+    some = f": the first {MAX_SCALARS} of {scalars:,}" if scalars > MAX_SCALARS else ""
     sections = {
         "Training": [*charts.training(), *memory_charts(runs)],
         "Layers": list(layer_charts(runs)),

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any
 
 from otel_train.core.compiles import Compile
+from otel_train.core.profile import Profile
 from otel_train.core.records import OUTSIDE_STEPS, StepRecord
 from otel_train.incidents.detector import EvidenceSources, Moment
 from otel_train.incidents.sampler import LineTimes
@@ -14,7 +14,7 @@ _TOKEN_STEPS = 32
 
 
 class StepSums:
-    """Of the steps that have a step time. Its JSON is a profile with no lines in it."""
+    """Adds up the steps that have a step time, into a profile with no lines in it."""
 
     def __init__(self) -> None:
         self.steps = 0
@@ -49,20 +49,20 @@ class StepSums:
             stride = self._stride = 2 * self._stride
             self._step_tokens = {s: n for s, n in self._step_tokens.items() if s % stride == 0}
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "steps": self.steps,
-            "phase_seconds": {phase: round(s, 6) for phase, s in self._phases.items()},
-            "busy_seconds": self._busy and round(self._busy, 6),
-            "busy_outside_graphs_seconds": self._outside_graphs,
-            "tokens": self._tokens,
-            "padding_tokens": self._padding,
-            "step_tokens": {str(step): tokens for step, tokens in self._step_tokens.items()},
-        }
+    def profile(self) -> Profile:
+        return Profile(
+            steps=self.steps,
+            phase_seconds={phase: round(s, 6) for phase, s in self._phases.items()},
+            busy_seconds=self._busy and round(self._busy, 6),
+            busy_outside_graphs_seconds=self._outside_graphs,
+            tokens=self._tokens,
+            padding_tokens=self._padding,
+            step_tokens={str(step): tokens for step, tokens in self._step_tokens.items()},
+        )
 
 
-class Profile:
-    """From the end of the first step to the end of the last."""
+class Profiler:
+    """Makes a rank's profile, on its background thread."""
 
     def __init__(self, sources: EvidenceSources) -> None:
         self._sources = sources
@@ -96,7 +96,7 @@ class Profile:
                     lines.add(sample)
         self._sampled_until = steps[-1].ended_at
 
-    def to_json(self) -> dict[str, Any] | None:
+    def profile(self) -> Profile | None:
         if not self._sums.steps or self._compiles_until is None:
             return None
         for event in self._sources.compiles_since(self._compiles_until):
@@ -105,10 +105,10 @@ class Profile:
                 self._recompiles += 1
                 self._recompile_seconds += event.seconds
                 self._recompile = event
-        return self._sums.to_json() | {
-            "lines": {phase: lines.to_json() for phase, lines in self._lines.items()},
-            "gc_seconds": round(self._gc_seconds, 6),
-            "recompiles": self._recompiles,
-            "recompile_seconds": round(self._recompile_seconds, 6),
-            "last_recompile": self._recompile and self._recompile.to_json(),
-        }
+        return self._sums.profile().revised(
+            lines={phase: lines.costliest() for phase, lines in self._lines.items()},
+            gc_seconds=round(self._gc_seconds, 6),
+            recompiles=self._recompiles,
+            recompile_seconds=round(self._recompile_seconds, 6),
+            last_recompile=self._recompile and self._recompile.note(),
+        )

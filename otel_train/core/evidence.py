@@ -1,0 +1,183 @@
+"""The evidence of each kind of incident. A field's name is its key in the run log.
+
+docs/incidents.md describes the same for users. A stack has its outermost frame first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from otel_train.core.compiles import CompileNote
+from otel_train.core.stacks import Frame, SampledLine
+from otel_train.core.stored import Stored
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence(Stored):
+    """By itself, it holds evidence that is damaged or of a kind that this release does not know."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Collective(Stored):
+    """A collective that the flight recorder shows as unfinished."""
+
+    operation: str  # such as all_reduce
+    group: str  # the name of its process group
+    sequence: int  # its number within that group
+    is_p2p: bool = False  # a send or a receive, which is numbered apart from the others
+    sizes: Sequence[Sequence[int]] = ()  # the shapes of its first few inputs
+
+
+@dataclass(frozen=True, kw_only=True)
+class BusyWorker(Stored):
+    """A DataLoader's worker that is making a batch."""
+
+    pid: int
+    stack: Sequence[Frame]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stall(Evidence):
+    """Where a rank is while it ends no step."""
+
+    phase: str | None = None
+    stack: Sequence[Frame] = ()  # of the training thread
+    waits_for_ranks: bool = False
+
+    # From a rank that has recorded its own stall:
+    behind: str | None = None  # `host` or `device`, whichever has got less far
+    device_is_silent: bool = False  # the driver no longer says where the device is
+    is_compiling: bool = False
+    seconds_before_place: float = 0.0  # how much of the stall it spent in other functions
+    autograd_stacks: Sequence[Sequence[Frame]] = ()
+    awaits_worker: bool = False  # the training thread waits for a DataLoader's worker
+    workers: Sequence[BusyWorker] = ()  # those that answered
+    collectives: Sequence[Collective] | None = None  # oldest first
+
+    # From the endpoint, for a rank in which no Python thread can run:
+    silent: str | None = None  # the reason: `gil`, `stopped` or `unknown`
+    why_no_stack: str | None = None  # what kept py-spy from reading the stack
+
+
+@dataclass(frozen=True, kw_only=True)
+class Raised(Stored):
+    """An exception."""
+
+    type: str
+    message: str | None = None  # an endpoint does not show it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Crash(Evidence):
+    """How a rank failed."""
+
+    fatal: bool = False  # False only for an OOM that the script caught
+    exception: Raised | None = None
+    stack: Sequence[Frame] = ()  # of the exception
+    from_peer: bool = False  # it lost touch with another rank, where the cause is likely to lie
+    exit_status: int | None = None
+
+    # From the endpoint, for a process that ended without a word:
+    lost: bool = False
+    aborted: bool = False  # it got SIGABRT
+    killed_for_memory: bool = False  # its cgroup ran out of memory
+    phase: str | None = None  # the last that it was known to be in
+    resident_bytes: int | None = None  # of the host's memory
+
+
+@dataclass(frozen=True, kw_only=True)
+class Oom(Crash):
+    """The memory as it ran out. The fields of a crash are filled in if that ended the rank."""
+
+    memory: str | None = None  # `device` or `host`
+    verdict: str | None = None  # the cause, as docs/memory.md names it
+    # From the error's message, which rounds them.
+    requested_bytes: int | None = None
+    free_bytes: int | None = None
+    allowed_bytes: int | None = None  # by set_per_process_memory_fraction
+    graph_pool_bytes: int | None = None  # kept only where `part_bytes` does not have it
+    outside_allocator: bool = False  # the request was the driver's or another library's
+    batch_shape: Sequence[int] | None = None  # of the first tensor in the last training forward
+    is_largest_batch: bool = False  # none was larger, and some were smaller
+    part_bytes: Mapping[str, int] | None = None  # by what held the memory
+    grown_bytes: int = 0  # how much the part `other` had grown since the first step
+    # The device's totals.
+    allocated_bytes: int | None = None
+    reserved_bytes: int | None = None
+    capacity_bytes: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlowStep(Evidence):
+    """Where the extra time of a slow step went. Its seconds are those of one step."""
+
+    step_seconds: float
+    usual_seconds: float
+    is_lasting: bool = False  # the steps after it stayed as slow
+    # `compile`, `gc`, `waiting`, `allocator`, `batch`, `spread` or else `code`.
+    cause: str = "code"
+    phase: str = "other"  # the one that grew most
+    phase_growth_seconds: Mapping[str, float] = field(default_factory=dict)
+    wait_growth_seconds: float = 0.0  # in waiting for other ranks
+    lines: Sequence[SampledLine] = ()  # the costliest first
+    compile_seconds: float = 0.0
+    compiles: Sequence[CompileNote] = ()  # the longest first
+    gc_seconds: float = 0.0
+    alloc_retries: int = 0  # how often the allocator had to empty its cache
+    tokens: float | None = None
+    usual_tokens: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BadStep(Evidence):
+    """The figures of a step at which training went wrong, and of the few before it."""
+
+    loss: float | None = None
+    grad_norm: float | None = None
+    losses_before: Sequence[float | None] = ()  # oldest first
+    grad_norms_before: Sequence[float | None] = ()
+    learning_rates: Mapping[str, float] = field(default_factory=dict)  # by parameter group
+    loss_scale: float | None = None
+    batch_shape: Sequence[int] | None = None  # the rows and, for tokens, their length
+
+
+@dataclass(frozen=True, kw_only=True)
+class Nonfinite(BadStep):
+    """The first step of a stretch whose loss is NaN or infinite."""
+
+    loss: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossSpike(BadStep):
+    """A step at which the loss or the gradient norm leapt."""
+
+    figure: str  # `loss` or `grad_norm`, whichever leapt
+    level: float | None = None  # that figure's usual value
+
+    @property
+    def peak(self) -> float | None:
+        return self.loss if self.figure == "loss" else self.grad_norm
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuError(Evidence):
+    """What NVML reported of the rank's card."""
+
+    xid: int | None = None
+    meaning: str | None = None  # of the XID code
+    action: str = "drain"  # one of `xids.Action`
+    is_gone: bool = False  # the card can no longer be reached
+    is_hardware: bool | None = None  # whether the node should be drained
+
+
+BY_KIND: dict[str, type[Evidence]] = {
+    "stall": Stall,
+    "crash": Crash,
+    "oom": Oom,
+    "slow_step": SlowStep,
+    "loss_spike": LossSpike,
+    "nonfinite": Nonfinite,
+    "gpu_error": GpuError,
+}

@@ -1,0 +1,82 @@
+"""The words for a failure, a GPU error and a loss that went wrong, made from their evidence.
+
+An incident's summary and the account both use them, so that neither takes a sentence apart.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from otel_train.core import formats
+from otel_train.core.evidence import Crash, GpuError, LossSpike, Oom
+from otel_train.core.stacks import Frame
+
+
+class Fate(NamedTuple):
+    """What became of a rank that failed."""
+
+    of_one: str  # follows "The rank"
+    of_many: str | None = None  # follows "The ranks", where that differs
+    guess: str | None = None  # when such a thing happens
+
+    @property
+    def summary(self) -> str:
+        guess = f", as {self.guess}" if self.guess else ""
+        return f"The rank {self.of_one}{guess}."
+
+
+# The evidence does not tell this abort from any other, so the account knows it by its whole
+# summary. Run logs hold that summary, and its wording must therefore stay.
+ABORTED_BY_NCCL = Fate(
+    "was aborted by NCCL's watchdog",
+    "were aborted by NCCL's watchdog",
+    "on a timeout, a lost peer or a CUDA error",
+)
+# By the `cause` of an incident that has no XID code.
+_CARD_STATES = {
+    "gone": "is gone: NVML can no longer reach it",
+    "reset": "needs a reset",
+    "no answer": "no longer answers NVML",
+}
+_FIGURES = {"loss": "loss", "grad_norm": "gradient norm"}
+
+
+def fate_of(crash: Crash, place: Frame | None) -> Fate:
+    if crash.killed_for_memory:
+        return Fate(
+            "was killed as its cgroup ran out of memory",
+            "were killed as their cgroup ran out of memory",
+        )
+    if crash.aborted:
+        guess = "on an NCCL timeout or an error in native code"
+        return Fate("was aborted with SIGABRT", "were aborted with SIGABRT", guess)
+    if crash.lost:
+        return Fate("died without a word", guess="on SIGKILL or a crash in native code")
+    # Without an exception, the place is only where the rank had stalled before.
+    where = f" in {place}" if place and crash.exception else ""
+    if isinstance(crash, Oom):
+        return Fate(f"failed after running out of memory{where}")
+    if crash.exit_status:
+        return Fate(f"exited with status {crash.exit_status}{where}")
+    return Fate(f"failed with {crash.exception.type}{where}" if crash.exception else "failed")
+
+
+def card_did(error: GpuError, cause: str) -> str:
+    """What follows "The card"."""
+    if error.xid is None:
+        return _CARD_STATES.get(cause, "has a fault")
+    meaning = f", which means {error.meaning}" if error.meaning else ""
+    return f"reported XID {error.xid}{meaning}"
+
+
+def loss_became(loss: float, step: int | None) -> str:
+    """What follows "The loss"."""
+    return f"became {'NaN' if math.isnan(loss) else 'infinite'} at step {formats.whole(step)}"
+
+
+def figure_rose(spike: LossSpike, step: int | None) -> str:
+    """What follows "The"."""
+    start = "" if spike.level is None else f" from about {formats.loss(spike.level)}"
+    figure = _FIGURES.get(spike.figure, spike.figure)
+    return f"{figure} rose{start} to {formats.loss(spike.peak)} at step {formats.whole(step)}"

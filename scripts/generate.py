@@ -20,6 +20,7 @@ def files() -> dict[Path, str]:
         versions_page.PAGE: versions_page.page(),
         ROOT / "deploy" / "prometheus" / "rules.yaml": rules.filled(),
         rules.CHART / "files" / "rules.yaml": rules.template(),
+        rules.CHART / "values.yaml": rules.chart_values(),
         rules.CHART / "values.schema.json": json.dumps(values_schema(), indent=2) + "\n",
     }
     for module in (runs, run, ranks, memory):

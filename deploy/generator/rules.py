@@ -12,11 +12,18 @@ import yaml
 from deploy.generator import recording
 from deploy.generator.alerts import ALERTS, Alert
 from deploy.generator.promql import Rules
+from otel_train.core import criteria
 
 CHART = Path(__file__).parents[1] / "helm" / "otel-train"
 _HEADER = "# Written by scripts/generate.py from deploy/generator.\n"
 # Between evaluations of the trends, which look back this far for a rank's last word.
 _LONGEST_SECONDS = 120
+# The chart's thresholds whose defaults are those of `why`. Its times are longer, since they page.
+_SHARED_THRESHOLDS = {
+    "stallSteps": criteria.STALL_STEPS,
+    "stragglerShare": criteria.SLOW_SHARE,
+    "dataShare": criteria.DATA_BOUND_SHARE,
+}
 _VARIABLES = (
     "{{ with $labels.run_id }}var-run={{ urlquery . }}{{ end }}"
     "{{ with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}"
@@ -58,9 +65,17 @@ def template(*, linked: bool = True) -> str:
     return _HEADER + yaml.dump({"groups": groups}, Dumper=_Dumper, sort_keys=False, width=1000)
 
 
+def chart_values() -> str:
+    """The chart's values.yaml, which is written by hand but for the shared thresholds."""
+    text = (CHART / "values.yaml").read_text(encoding="utf-8")
+    for name, value in _SHARED_THRESHOLDS.items():
+        text = re.sub(rf"(?m)^  {name}: .*$", f"  {name}: {value}", text)
+    return text
+
+
 def filled(overrides: Mapping[str, float] | None = None) -> str:
     """With the chart's default thresholds, but for `overrides`."""
-    defaults = yaml.safe_load((CHART / "values.yaml").read_text(encoding="utf-8"))["thresholds"]
+    defaults = yaml.safe_load(chart_values())["thresholds"]
     values = {**defaults, "keepLabels": "", **(overrides or {})}
     values["trendSeconds"] = min(4 * values["intervalSeconds"], _LONGEST_SECONDS)
     return re.sub(r"\$\{(\w+)\}", lambda match: str(values[match[1]]), template(linked=False))

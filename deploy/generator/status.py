@@ -24,7 +24,8 @@ from deploy.generator.promql import (
     status_is,
 )
 from deploy.generator.sweeps import Swept, large_runs
-from otel_train.core import rollups
+from otel_train.core import criteria, rollups
+from otel_train.core.criteria import Sign
 from otel_train.core.records import OUTSIDE_STEPS
 from otel_train.core.rollups import CURRENT, IDLE, INFO, RANKS, STATUS, Status, rollup
 
@@ -38,6 +39,7 @@ PAUSED = "run:train_phase_active:paused"
 SUSPICION = "rank:train_stall:suspicion"
 # How many collectives each running rank has started, once a step is overdue.
 COLLECTIVES = "rank:train_collectives_total:overdue"
+_SIGNS = "rank:train_stall:signs"
 _LONE_PAUSE = "run:train_phase_active:alone"
 _WHOLE_STEP = "run:train_last_step_timestamp_seconds:complete"
 
@@ -182,19 +184,38 @@ def lone_pauses() -> Rules:
 def suspicion() -> Rules:
     """Each running rank's score as the cause of a hang, once a step is overdue.
 
-    Silence counts 4, working while others wait 2, and fewer collectives than its stage 1.
+    It is the sum of the rank's signs, as in otel_train/incidents/counters.py.
     """
     overdue = f"and on ({RUN}) {IDLE} > ${{stallSeconds}} / 2"
     yield Swept(COLLECTIVES, running(f"({series('collectives')} {overdue})"))
     stage = f"{RUN}, pp_rank"
     early = f'{RUNNING[:-1]}, dp_rank=""}}'
+    silent = f"({series('age_seconds')} {overdue}) > bool {criteria.SILENT_SECONDS:g}"
+    busy = f"irate({series('busy_seconds')}[{WINDOW}])"
     signs = {
-        "silent": f"4 * (({series('age_seconds')} {overdue}) > bool 10)",
-        "working": f"2 * ((irate({series('busy_seconds')}[{WINDOW}]) {overdue}) > bool 0.5)",
-        "behind": f"{COLLECTIVES} < bool on ({stage}) group_left ()"
-        f" max by ({stage}) ({COLLECTIVES})",
-        "early": f"({early} {overdue}) * 0 + on ({RUN}) group_left ()"
-        f' ({INFO}{{dp_size!=""}} or on ({RUN}) 0 * {IDLE})',
+        "silent": (Sign.SILENT, silent),
+        "silent_on_cpu": (
+            Sign.SILENT_ON_CPU,
+            f'{silent} and on ({PROCESS}) {series("info")}{{device="cpu"}}',
+        ),
+        "working": (Sign.WORKING, f"({busy} {overdue}) > bool {criteria.WORKING_SHARE:g}"),
+        "behind": (
+            Sign.BEHIND,
+            f"{COLLECTIVES} < bool on ({stage}) group_left () max by ({stage}) ({COLLECTIVES})",
+        ),
+        "early": (
+            Sign.BEHIND,
+            f"({early} {overdue}) * 0 + on ({RUN}) group_left ()"
+            f' ({INFO}{{dp_size!=""}} or on ({RUN}) 0 * {IDLE})',
+        ),
     }
-    joined = "\n  or ".join(labelled(sign, "sign", name) for name, sign in signs.items())
-    yield Swept(SUSPICION, f"sum by ({RUN}, {WHO}) ({running(f'({joined})', 'sign, state')})")
+    joined = "\n  or ".join(
+        labelled(f"{sign.value} * ({shown})", "sign", name) for name, (sign, shown) in signs.items()
+    )
+    yield Swept(_SIGNS, f"sum by ({RUN}, {WHO}, sign) ({running(f'({joined})', 'sign, state')})")
+    working = f'{_SIGNS}{{sign="working"}}'
+    in_unseen_wait = (
+        f'{working} and on ({RUN}) {_SIGNS}{{sign="silent"}} > 0\n'
+        f"  and on ({RUN}) avg by ({RUN}) ({working} > bool 0) > {criteria.UNSEEN_WAIT_SHARE:g}"
+    )
+    yield SUSPICION, f"sum by ({RUN}, {WHO}) ({_SIGNS} unless ({in_unseen_wait}))"

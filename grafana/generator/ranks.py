@@ -11,6 +11,7 @@ from grafana.generator import failures
 from grafana.generator.board import RANK_LABELS, RANK_LINK, board, status
 from grafana.generator.panels import Column, Panel, Steps, graph, grid, stat, table
 from grafana.generator.queries import each_rank, figure, highest, last, of_ranks, of_run, one_rank
+from otel_train.core.criteria import Sign
 from otel_train.core.rollups import CURRENT, RANKS
 
 _SLOW: Steps = ((None, "transparent"), (0.05, "orange"), (0.1, "red"))
@@ -72,15 +73,17 @@ def _behind() -> Panel:
     return (
         table(
             "In a hang: who is behind, and where",
-            "Suspicion counts 4 for silence, 2 for working while the others wait, and 1 for fewer "
-            "collectives than the rank's stage.",
+            f"Suspicion counts {Sign.WORKING:d} for working while the others wait, {Sign.BEHIND:d} "
+            f"for fewer collectives than the rank's stage, and {Sign.SILENT:d} for silence, since "
+            "a silent rank may only wait for its GPU. "
+            f"On a CPU, silence adds {Sign.SILENT_ON_CPU:d}.",
             {**RANK_LABELS, **_AXES, "phase": "Phase"},
             [
                 Column(
                     "Suspicion",
                     f"max by ({_ROW}) (({of_ranks(CURRENT)} and on (rank, host) {score}) * 0"
                     f" + on (rank, host) group_left () {score})",
-                    steps=((None, "transparent"), (1, "orange"), (2, "red")),
+                    steps=((None, "transparent"), (1, "orange"), (Sign.WORKING.value, "red")),
                 ),
                 Column("Working", chosen(working), "percentunit", 0),
                 Column("Collectives behind", chosen(lag)),

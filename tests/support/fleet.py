@@ -27,6 +27,7 @@ class Rank:
     tp: int = 1
     first_step: int = 0
     restarts: int = 0
+    device: str = "NVIDIA H100 80GB HBM3"
 
     state: str = "running"
     has_layout: bool = True
@@ -112,7 +113,7 @@ class Rank:
                 **{f"{axis}_size": str(size) for axis, size in sizes.items()},
                 "local_rank": str(self.rank % 8),
                 "model": "Llama",
-                "device": "NVIDIA H100 80GB HBM3",
+                "device": self.device,
                 "gpu_uuid": f"GPU-{self.rank:08x}-0000-4000-8000-000000000000",
             },
             layout_settled=self.has_layout and not self.is_settling,

@@ -71,6 +71,15 @@ class Story:
         self._series[series][first + ticks] = "stale"
         return self
 
+    def metrics_page(self):
+        """What the ranks' endpoints would answer now."""
+        return "".join(
+            f"{metric.prometheus_name}{_braces(snapshot.labels | labels)} {float(value)}\n"
+            for snapshot in (rank.snapshot(self.now) for rank in self.ranks)
+            for metric in METRICS
+            for labels, value in points(metric, snapshot)
+        )
+
     def _scrape(self, host):
         served, tick = set(), self.now // _TICK_SECONDS
         for rank in (rank for rank in self.ranks if rank.host == host):

@@ -199,13 +199,18 @@ groups:
     expr: |-
       ((train_collectives_total{rank=~".{1,2}"} and on (namespace, run_id${keepLabels}) run:train_idle_seconds:current > ${stallSeconds} / 2) unless rank:train_run_start_time_seconds:not_running)
       unless on (namespace, run_id${keepLabels}) run:train_ranks:large or rank:train_collectives_total:overdue_swept and on (namespace, run_id${keepLabels}) run:train_ranks:large
+  - record: rank:train_stall:signs
+    expr: |-
+      (sum by (namespace, run_id${keepLabels}, rank, host, node, pod, sign) ((label_replace(1 * ((train_telemetry_age_seconds{rank=~".{1,2}"} and on (namespace, run_id${keepLabels}) run:train_idle_seconds:current > ${stallSeconds} / 2) > bool 5), "sign", "silent", "", "")
+        or label_replace(8 * ((train_telemetry_age_seconds{rank=~".{1,2}"} and on (namespace, run_id${keepLabels}) run:train_idle_seconds:current > ${stallSeconds} / 2) > bool 5 and on (run_id, rank, host, node, pod, dp_rank, namespace, job, instance) train_run_info{rank=~".{1,2}", device="cpu"}), "sign", "silent_on_cpu", "", "")
+        or label_replace(4 * ((irate(train_busy_time_seconds_total{rank=~".{1,2}"}[${windowSeconds}s]) and on (namespace, run_id${keepLabels}) run:train_idle_seconds:current > ${stallSeconds} / 2) > bool 0.5), "sign", "working", "", "")
+        or label_replace(2 * (rank:train_collectives_total:overdue < bool on (namespace, run_id${keepLabels}, pp_rank) group_left () max by (namespace, run_id${keepLabels}, pp_rank) (rank:train_collectives_total:overdue)), "sign", "behind", "", "")
+        or label_replace(2 * ((rank:train_run_start_time_seconds:current{state="running", dp_rank=""} and on (namespace, run_id${keepLabels}) run:train_idle_seconds:current > ${stallSeconds} / 2) * 0 + on (namespace, run_id${keepLabels}) group_left () (run:train_run_info:newest{dp_size!=""} or on (namespace, run_id${keepLabels}) 0 * run:train_idle_seconds:current)), "sign", "early", "", "")) unless ignoring (sign, state) rank:train_run_start_time_seconds:not_running))
+      unless on (namespace, run_id${keepLabels}) run:train_ranks:large or rank:train_stall:signs_swept and on (namespace, run_id${keepLabels}) run:train_ranks:large
   - record: rank:train_stall:suspicion
     expr: |-
-      (sum by (namespace, run_id${keepLabels}, rank, host, node, pod) ((label_replace(4 * ((train_telemetry_age_seconds{rank=~".{1,2}"} and on (namespace, run_id${keepLabels}) run:train_idle_seconds:current > ${stallSeconds} / 2) > bool 10), "sign", "silent", "", "")
-        or label_replace(2 * ((irate(train_busy_time_seconds_total{rank=~".{1,2}"}[${windowSeconds}s]) and on (namespace, run_id${keepLabels}) run:train_idle_seconds:current > ${stallSeconds} / 2) > bool 0.5), "sign", "working", "", "")
-        or label_replace(rank:train_collectives_total:overdue < bool on (namespace, run_id${keepLabels}, pp_rank) group_left () max by (namespace, run_id${keepLabels}, pp_rank) (rank:train_collectives_total:overdue), "sign", "behind", "", "")
-        or label_replace((rank:train_run_start_time_seconds:current{state="running", dp_rank=""} and on (namespace, run_id${keepLabels}) run:train_idle_seconds:current > ${stallSeconds} / 2) * 0 + on (namespace, run_id${keepLabels}) group_left () (run:train_run_info:newest{dp_size!=""} or on (namespace, run_id${keepLabels}) 0 * run:train_idle_seconds:current), "sign", "early", "", "")) unless ignoring (sign, state) rank:train_run_start_time_seconds:not_running))
-      unless on (namespace, run_id${keepLabels}) run:train_ranks:large or rank:train_stall:suspicion_swept and on (namespace, run_id${keepLabels}) run:train_ranks:large
+      sum by (namespace, run_id${keepLabels}, rank, host, node, pod) (rank:train_stall:signs unless (rank:train_stall:signs{sign="working"} and on (namespace, run_id${keepLabels}) rank:train_stall:signs{sign="silent"} > 0
+        and on (namespace, run_id${keepLabels}) avg by (namespace, run_id${keepLabels}) (rank:train_stall:signs{sign="working"} > bool 0) > 0.5))
   - record: run:train_incident_timestamp_seconds:open
     expr: |-
       run:train_incident_timestamp_seconds:open and (group by (namespace, run_id${keepLabels}, kind, place, rank, host, node, pod) (train_incident_info unless ignoring (kind, place) rank:train_run_start_time_seconds:replaced)
@@ -685,12 +690,13 @@ groups:
     expr: |-
       ((train_collectives_total and on (namespace, run_id${keepLabels}) run:train_idle_seconds:current > ${stallSeconds} / 2) unless rank:train_run_start_time_seconds:not_running)
       and on (namespace, run_id${keepLabels}) run:train_ranks:large
-  - record: rank:train_stall:suspicion_swept
+  - record: rank:train_stall:signs_swept
     expr: |-
-      (sum by (namespace, run_id${keepLabels}, rank, host, node, pod) ((label_replace(4 * ((train_telemetry_age_seconds and on (namespace, run_id${keepLabels}) run:train_idle_seconds:current > ${stallSeconds} / 2) > bool 10), "sign", "silent", "", "")
-        or label_replace(2 * ((irate(train_busy_time_seconds_total[${windowSeconds}s]) and on (namespace, run_id${keepLabels}) run:train_idle_seconds:current > ${stallSeconds} / 2) > bool 0.5), "sign", "working", "", "")
-        or label_replace(rank:train_collectives_total:overdue_swept < bool on (namespace, run_id${keepLabels}, pp_rank) group_left () max by (namespace, run_id${keepLabels}, pp_rank) (rank:train_collectives_total:overdue_swept), "sign", "behind", "", "")
-        or label_replace((rank:train_run_start_time_seconds:current{state="running", dp_rank=""} and on (namespace, run_id${keepLabels}) run:train_idle_seconds:current > ${stallSeconds} / 2) * 0 + on (namespace, run_id${keepLabels}) group_left () (run:train_run_info:newest{dp_size!=""} or on (namespace, run_id${keepLabels}) 0 * run:train_idle_seconds:current), "sign", "early", "", "")) unless ignoring (sign, state) rank:train_run_start_time_seconds:not_running))
+      (sum by (namespace, run_id${keepLabels}, rank, host, node, pod, sign) ((label_replace(1 * ((train_telemetry_age_seconds and on (namespace, run_id${keepLabels}) run:train_idle_seconds:current > ${stallSeconds} / 2) > bool 5), "sign", "silent", "", "")
+        or label_replace(8 * ((train_telemetry_age_seconds and on (namespace, run_id${keepLabels}) run:train_idle_seconds:current > ${stallSeconds} / 2) > bool 5 and on (run_id, rank, host, node, pod, dp_rank, namespace, job, instance) train_run_info{device="cpu"}), "sign", "silent_on_cpu", "", "")
+        or label_replace(4 * ((irate(train_busy_time_seconds_total[${windowSeconds}s]) and on (namespace, run_id${keepLabels}) run:train_idle_seconds:current > ${stallSeconds} / 2) > bool 0.5), "sign", "working", "", "")
+        or label_replace(2 * (rank:train_collectives_total:overdue_swept < bool on (namespace, run_id${keepLabels}, pp_rank) group_left () max by (namespace, run_id${keepLabels}, pp_rank) (rank:train_collectives_total:overdue_swept)), "sign", "behind", "", "")
+        or label_replace(2 * ((rank:train_run_start_time_seconds:current{state="running", dp_rank=""} and on (namespace, run_id${keepLabels}) run:train_idle_seconds:current > ${stallSeconds} / 2) * 0 + on (namespace, run_id${keepLabels}) group_left () (run:train_run_info:newest{dp_size!=""} or on (namespace, run_id${keepLabels}) 0 * run:train_idle_seconds:current)), "sign", "early", "", "")) unless ignoring (sign, state) rank:train_run_start_time_seconds:not_running))
       and on (namespace, run_id${keepLabels}) run:train_ranks:large
   - record: rank:train_device_alloc_retries_total:nonzero_swept
     expr: |-

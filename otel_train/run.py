@@ -74,7 +74,7 @@ class Run:
         self._begin_wait = guard(session.probe.begin_data)
         self._end_wait = guard(session.probe.end_data)
         self._catch_up = guard(session.catch_up)
-        self._flush_compiled = guard(session.probe.recorder.arrive)
+        self._flush_compiled = guard(session.probe.recorder.flush_pending)
 
     def log(self, values: Mapping[str, float | Tensor], step: int | None = None) -> None:
         """Publish custom scalars. Tensors are read late, without a sync."""

@@ -65,7 +65,7 @@ WHOLE_MODEL = "whole model"
 UNCLIPPED = "unclipped"
 
 
-class Mark:
+class DeviceMark:
     """A moment in the device's queue of work. The device's clock fills in when it got there."""
 
     __slots__ = ("correction", "device_event", "host_time", "is_exact", "time", "wait_end")
@@ -73,7 +73,7 @@ class Mark:
     def __init__(self, host_time: float, device_event: Any = None) -> None:
         self.host_time = host_time
         self.device_event = device_event
-        self.wait_end: Mark | None = None  # if it begins a wait that has since ended
+        self.wait_end: DeviceMark | None = None  # if it begins a wait that has since ended
         # On the host's clock. None until the device is known to have got there.
         self.time: float | None = None
         # The part of the time since the last mark that only brings the two clocks together.
@@ -94,7 +94,7 @@ class Late:
 
 Scalar = float | Late | None
 Terms = tuple[tuple[Scalar, Scalar], ...]  # each value with its weight
-Time = float | Mark
+Time = float | DeviceMark
 Event = tuple[str, Time | None, Any]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from otel_train.core.events import Forward, Late, Mark, Scalar, Time
+from otel_train.core.events import DeviceMark, Forward, Late, Scalar, Time
 from otel_train.core.layers import LayerSample
 from otel_train.interpret.loss import StepLoss
 from otel_train.interpret.timeline import Stretch
@@ -45,7 +45,7 @@ class PendingStep:
         ends = [stretch[0] for stretch in self.stretches[1:]]
         for end in ends if self.end is None else (*ends, self.end):
             shift = 0.0
-            if isinstance(end, Mark):
+            if isinstance(end, DeviceMark):
                 if end.time is None and not by_host:
                     break
                 is_exact &= end.is_exact and end.time is not None
@@ -91,9 +91,9 @@ def awaits_values(item: Pending) -> bool:
 
 
 def host_time(at: Time) -> float:
-    return at.host_time if isinstance(at, Mark) else at
+    return at.host_time if isinstance(at, DeviceMark) else at
 
 
 def reached_at(at: Time | None) -> float | None:
     """When the device got there, if it has."""
-    return at.time if isinstance(at, Mark) else at
+    return at.time if isinstance(at, DeviceMark) else at

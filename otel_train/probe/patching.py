@@ -18,13 +18,13 @@ from otel_train.core.patches import Patch, Wrap
 from otel_train.core.users import Undo, Users
 from otel_train.probe.compat import private
 from otel_train.probe.like_importlib_bootstrap.redirect import redirect
-from otel_train.probe.like_importlib_bootstrap.wrappers import Listener, named_method, wrapped
+from otel_train.probe.like_importlib_bootstrap.wrappers import WrapCallbacks, named_method, wrapped
 
 # By the id of what holds the function, and its name there.
-_points: dict[tuple[int, str], Users[Listener]] = {}
+_points: dict[tuple[int, str], Users[WrapCallbacks]] = {}
 
 
-def _point(owner: Any, name: str) -> Users[Listener]:
+def _point(owner: Any, name: str) -> Users[WrapCallbacks]:
     if (id(owner), name) in _points:
         return _points[id(owner), name]
     function = inspect.getattr_static(owner, name)
@@ -171,7 +171,7 @@ class Patcher:
             for callback in (wrap.before, wrap.after)
         )
         traced = wrap.traced and MethodType(wrap.traced, hooks)
-        self.join(_point(owner, wrap.path.rpartition(".")[2]), Listener(before, after, traced))
+        self.join(_point(owner, wrap.path.rpartition(".")[2]), WrapCallbacks(before, after, traced))
 
     def undo(self) -> None:
         self._imports.cancel()

@@ -92,7 +92,7 @@ class Probe:
     def follow_adapters(self, outer: nn.Module) -> None:
         """If `outer` has been put around a model of ours, it stands for that model from now on."""
         if any(model.wrap_in(outer) for model in self.ownership.references):
-            self.forwards.sites.wrap_in(outer)
+            self.forwards.modules.wrap_in(outer)
             self.forwards.follow_models()
             self.count_parameters()
 
@@ -103,10 +103,10 @@ class Probe:
         recorder = self.recorder
         state = recorder.threads.state
         if recorder.compiled.has_news or state.optimizer is not None:
-            recorder.arrive()
+            recorder.flush_pending()
         if not (state.trains or state.awaits_backward):
             return None
-        if self.devices.parts.is_measuring and recorder.clock is not None:
+        if self.devices.parts.is_measuring and recorder.device_clock is not None:
             self._measure_activations()
         recorder.append((events.BACKWARD_BEGIN, recorder.now(), None))
         self.is_in_backward = True
@@ -152,7 +152,7 @@ class Probe:
                 self._finish_setting_up()
             elif self.updates == 2:
                 recorder.on_under_way()
-            if (clock := recorder.clock) is not None:
+            if (clock := recorder.device_clock) is not None:
                 clock.poll()
                 self.devices.after_update(self.forwards.backwards.arrivals)
         recorder.append((kind, recorder.now_within(), value))

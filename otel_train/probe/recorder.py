@@ -68,7 +68,7 @@ class Recorder:
         self.now: Callable[[], Time | None] = perf_counter
         # For the end or the inside of something, whose beginning has asked about a capture.
         self.now_within: Callable[[], Time | None] = perf_counter
-        self.clock: DeviceClock | None = None
+        self.device_clock: DeviceClock | None = None
         self.captured: list[Event] | None = None
         self.threads = _Threads()
         self._first_thread = self.threads.state
@@ -92,11 +92,11 @@ class Recorder:
 
     def begin(self, activity: Activity, *, hold: bool = False) -> bool:
         """False on a thread that holds nobody up, such as one that prefetches."""
-        if trains := self.arrive().trains:
+        if trains := self.flush_pending().trains:
             self.emit(events.HOLD if hold else events.ENTER, activity)
         return trains
 
-    def arrive(self) -> ThreadState:
+    def flush_pending(self) -> ThreadState:
         """A hook calls this first, to append what has happened unseen since the last one."""
         state = self.threads.state
         if self.compiled.has_news and (state.trains or not self._has_trainer):
@@ -124,10 +124,10 @@ class Recorder:
         state.trains = state.has_trained = self._has_trainer = True
         self.training_thread = state.ident
 
-    def use_clock(self, clock: DeviceClock | None) -> None:
-        if self.clock is not None and self.clock is not clock:
-            self.clock.stop()
-        self.clock = clock
+    def use_device_clock(self, clock: DeviceClock | None) -> None:
+        if self.device_clock is not None and self.device_clock is not clock:
+            self.device_clock.stop()
+        self.device_clock = clock
         self.now = perf_counter if clock is None else clock.mark
         self.now_within = perf_counter if clock is None else clock.mark_within
 
@@ -139,7 +139,7 @@ class Recorder:
 
     def end_capture(self) -> list[Event]:
         captured, self.captured, self.append = self.captured, None, self.queue.append
-        self.use_clock(self.clock)
+        self.use_device_clock(self.device_clock)
         return captured or []
 
     def stage(self, value: Any) -> Scalar:

@@ -55,14 +55,14 @@ class Reporter:
 
     def gradient_norm(self, norm: Any, *, scaled: bool = False) -> None:
         """The whole model's, before clipping. If `scaled`, a GradScaler's scale is still in it."""
-        if norm is not None and norm is not RAISED and self._recorder.arrive().trains:
+        if norm is not None and norm is not RAISED and self._recorder.flush_pending().trains:
             kind = events.SCALED_NORM if scaled else events.NORM
             self._recorder.note(kind, (events.WHOLE_MODEL, self._recorder.stage(norm)))
 
     def metrics(self, values: Mapping[str, Any], model: Any = None) -> None:
         """What the trainer of `model` has logged. Those that are numbers become custom scalars."""
         if self._probe.settings.trainer_metrics and (model is None or self._overlaps(model)):
-            self._recorder.arrive()
+            self._recorder.flush_pending()
             self._values.trainer_metrics(values)
 
     def _overlaps(self, model: nn.Module) -> bool:
@@ -71,12 +71,12 @@ class Reporter:
 
     def cell(self, *, begin: bool) -> None:
         """A notebook's cell begins or ends. Training on another thread goes on regardless."""
-        if self._recorder.arrive().trains:
+        if self._recorder.flush_pending().trains:
             self._recorder.emit(events.CELL_BEGIN if begin else events.CELL_END)
 
     def cell_raised(self, error: BaseException) -> None:
         """The cell that has just ended did so on this exception."""
-        if self._recorder.arrive().trains:
+        if self._recorder.flush_pending().trains:
             self._recorder.note(events.CELL_RAISED, (state_after(error), failure_of(error)))
 
     def adapters(self, outer: nn.Module) -> None:
@@ -127,7 +127,7 @@ class Reporter:
 
     def begin_step(self) -> None:
         """The step goes on past its optimizers, until `end_step`."""
-        self._recorder.arrive()
+        self._recorder.flush_pending()
         self._recorder.emit(events.TRAINER_STEP_BEGIN)
 
     def end_step(self, *, completed: bool, skipped: bool) -> None:
@@ -140,7 +140,7 @@ class Reporter:
     def end_trainer(self, _: Any, result: Any) -> None:
         """Once a trainer has returned, no further step is due, whatever its target was."""
         if result is not RAISED:
-            self._recorder.arrive()
+            self._recorder.flush_pending()
             self._recorder.emit(events.TRAINER_END)
 
     def begin_checkpoint(self, *_: Any) -> bool:
@@ -175,7 +175,7 @@ class Reporter:
             self._recorder.faults.unknown("busy", f"No busy time: {cause}. No straggler is named.")
 
     def lift_hooks(self, *_: Any) -> ExitStack:
-        return self._probe.forwards.sites.lift()
+        return self._probe.forwards.modules.lift()
 
     def put_hooks_back(self, lifted: ExitStack | None, _: Any) -> None:
         if lifted is not None:

@@ -62,7 +62,7 @@ class Values:
             self._drop("log step", f"run.log: step {step!r} is no whole number")
             step = None
         recorder = self._recorder
-        trains = recorder.arrive().trains
+        trains = recorder.flush_pending().trains
         staged: dict[str, Scalar] = {}
         for name, value in values.items():
             if len(staged) == MAX_NAMES_A_CALL:
@@ -89,7 +89,7 @@ class Values:
             recorder.queue.append((events.TRAINER_METRICS, perf_counter(), staged))
 
     def record(self, values: dict[str, Any]) -> None:
-        self._recorder.arrive()
+        self._recorder.flush_pending()
         for name, value in values.items():
             if value is None or (scalar := self._stage("run.record", name, value)) is None:
                 continue

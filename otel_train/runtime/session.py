@@ -112,16 +112,18 @@ class Session:
 
     @property
     def has_run(self) -> bool:
-        return self.probe.updates > 0 or any(site.called for site in self.probe.forwards.sites.all)
+        return self.probe.updates > 0 or any(
+            hooked.called for hooked in self.probe.forwards.modules.all
+        )
 
     @property
     def has_lost_its_model(self) -> bool:
         """Whether the script has trained the model and freed it, and has not stepped since."""
         probe = self.probe
         if self._updates_when_freed is None:
-            wholes = [site for site in probe.forwards.sites.all if site.whole]
+            wholes = [hooked for hooked in probe.forwards.modules.all if hooked.whole]
             has_trained = probe.updates and probe.forwards.backwards.arrivals
-            if has_trained and not any(site.module() is not None for site in wholes):
+            if has_trained and not any(hooked.module() is not None for hooked in wholes):
                 self._updates_when_freed = probe.updates
         return self._updates_when_freed == probe.updates
 
@@ -137,7 +139,7 @@ class Session:
         return True
 
     def step_by_hand(self) -> None:
-        self.probe.recorder.arrive()
+        self.probe.recorder.flush_pending()
         self.probe.update(events.STEP)
 
     def begin_phase(self, name: str) -> bool:
@@ -151,9 +153,11 @@ class Session:
     def catch_up(self, final: bool = False) -> None:
         """Take in what has happened in compiled code and on the device."""
         recorder = self.probe.recorder
-        may_poll = recorder.arrive().trains and recorder.captured is None
+        may_poll = recorder.flush_pending().trains and recorder.captured is None
         deadline = perf_counter() + _LAST_VALUES_SECONDS
-        while (clock := recorder.clock) and not (clock.poll(0.1) if may_poll else clock.refresh()):
+        while (clock := recorder.device_clock) and not (
+            clock.poll(0.1) if may_poll else clock.refresh()
+        ):
             if not final or perf_counter() > deadline:
                 break
             sleep(0.002)
@@ -173,7 +177,7 @@ class Session:
             probe.discovery.locate()
             with tolerating(Exception):  # the script may be changing the model just now
                 probe.discovery.settle_early()
-        if (clock := probe.recorder.clock) is not None:
+        if (clock := probe.recorder.device_clock) is not None:
             clock.refresh()
 
     def records(self, *, patient: bool, final: bool) -> Iterator[Record]:
@@ -183,7 +187,7 @@ class Session:
             yield readings.popleft()
 
     def progress(self, now: float) -> Progress:
-        clock = self.probe.recorder.clock
+        clock = self.probe.recorder.device_clock
         training = any(model.training for model in self.probe.ownership.models())
         asked_at = clock.asked_at if clock else None
         return self.interpreter.progress(now, asked_at=asked_at, training=training)
@@ -193,9 +197,9 @@ class Session:
 
     @property
     def cpu_seconds(self) -> float:
-        clock = self.probe.recorder.clock
+        clock = self.probe.recorder.device_clock
         return clock.cpu_seconds if clock else 0.0
 
     def close(self) -> None:
         self.probe.patcher.undo()
-        self.probe.recorder.use_clock(None)
+        self.probe.recorder.use_device_clock(None)

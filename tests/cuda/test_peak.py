@@ -201,7 +201,7 @@ def test_cpu_offload_keeps_the_gpus_identity_memory_and_timing(group, build):
     now = run.snapshot()
     assert (now.info["device"], now.flops) == (torch.cuda.get_device_name(), 4 * NET_FLOPS)
     assert now.peak_allocated_bytes == torch.cuda.max_memory_allocated()
-    assert run._session.probe.recorder.clock is not None
+    assert run._session.probe.recorder.device_clock is not None
 
 
 @pytest.mark.standin

@@ -5,7 +5,7 @@ from collections import deque
 import pytest
 
 from otel_train.core import events as e
-from otel_train.core.events import Forward, Late, Mark, Update
+from otel_train.core.events import DeviceMark, Forward, Late, Update
 from otel_train.core.facts import FactSheet
 from otel_train.core.faults import Faults
 from otel_train.core.records import Facts, Layout, Placement
@@ -86,7 +86,7 @@ def on_device(lag, passed):
     """Makes marks that the device reaches `lag` after the host. It has got as far as `passed`."""
 
     def at(time):
-        mark = Mark(time - lag)
+        mark = DeviceMark(time - lag)
         mark.time = float(time) if time <= passed else None
         return mark
 

@@ -27,7 +27,7 @@ class Role(enum.Enum):
     MASTER = enum.auto()  # holds copies of them, as mixed-precision optimizers do
 
 
-class Known:
+class OptimizerState:
     """What we keep for an optimizer until it is dropped."""
 
     def __init__(self, alive: weakref.ref[Optimizer]) -> None:
@@ -38,7 +38,7 @@ class Known:
         self.is_ours = False
         self.holder = Holder()
         # The id of its state when that was last looked at. Loading a state replaces it.
-        self.state: int | None = None
+        self.state_id: int | None = None
         self.rule: Rule | None = None
         self.earlier: list[Scalar] = []  # by group, what the rule has read ahead of the step
         self.why_no_rate: str | None = None
@@ -56,29 +56,29 @@ class Optimizers:
         self.unscaled = UnscaledGradients()
         self._ownership = ownership
         self._stage = stage
-        self._known: dict[int, Known] = {}
+        self._tracked: dict[int, OptimizerState] = {}
         self._has_owner = False
         self._labels = GroupLabels()
 
-    def find(self, optimizer: Optimizer, on_training_thread: bool) -> Known | None:
+    def find(self, optimizer: Optimizer, on_training_thread: bool) -> OptimizerState | None:
         """None for another model's."""
-        if (known := self._known.get(id(optimizer))) is None:
-            alive = weakref.ref(optimizer, partial(self._known.pop, id(optimizer)))
-            known = self._known[id(optimizer)] = Known(alive)
-        if known.size != len(optimizer.param_groups):
-            if not (known.is_ours and known.role is Role.MASTER):
-                known.role = self._classify(optimizer, on_training_thread)
-                known.is_ours = known.role is not Role.FOREIGN
-            known.size, known.holder.groups = len(optimizer.param_groups), None
-        return known if known.is_ours else None
+        if (tracked := self._tracked.get(id(optimizer))) is None:
+            alive = weakref.ref(optimizer, partial(self._tracked.pop, id(optimizer)))
+            tracked = self._tracked[id(optimizer)] = OptimizerState(alive)
+        if tracked.size != len(optimizer.param_groups):
+            if not (tracked.is_ours and tracked.role is Role.MASTER):
+                tracked.role = self._classify(optimizer, on_training_thread)
+                tracked.is_ours = tracked.role is not Role.FOREIGN
+            tracked.size, tracked.holder.groups = len(optimizer.param_groups), None
+        return tracked if tracked.is_ours else None
 
     def ours(self) -> list[Optimizer]:
-        alive = (known.alive() for known in list(self._known.values()) if known.is_ours)
+        alive = (tracked.alive() for tracked in list(self._tracked.values()) if tracked.is_ours)
         return [optimizer for optimizer in alive if optimizer is not None]
 
     def covers_model(self, optimizer: Optimizer) -> bool:
         """Whether its `zero_grad` throws all our gradients away."""
-        return (known := self.find(optimizer, True)) is not None and known.role is Role.WHOLE
+        return (tracked := self.find(optimizer, True)) is not None and tracked.role is Role.WHOLE
 
     def module_covers_model(self, module: nn.Module) -> bool:
         # Beside master weights, the model's gradients are only on their way to those.
@@ -91,17 +91,17 @@ class Optimizers:
         return len(groups) == 1 and len(groups[0]["params"]) == 1
 
     def learning_rates(
-        self, known: Known, optimizer: Optimizer, backwards: int
+        self, tracked: OptimizerState, optimizer: Optimizer, backwards: int
     ) -> dict[str, Scalar]:
         """By the label of each group, after a step. `backwards` have reached the model so far."""
-        holder, groups = known.holder, optimizer.param_groups
+        holder, groups = tracked.holder, optimizer.param_groups
         holder.stepped_after = backwards
         if holder.groups != id(groups):
-            self._label(known, optimizer)
-        known.began_at = None
-        known.ended_at = self.steps = self.steps + 1
-        if known.rule is not None:
-            return self._rates_by_rule(known, known.rule, optimizer)
+            self._label(tracked, optimizer)
+        tracked.began_at = None
+        tracked.ended_at = self.steps = self.steps + 1
+        if tracked.rule is not None:
+            return self._rates_by_rule(tracked, tracked.rule, optimizer)
         rates: dict[str, Scalar] = {}
         for label, group in zip(holder.labels, groups, strict=False):
             if label is None:
@@ -111,24 +111,26 @@ class Optimizers:
             elif isinstance(rate, (float, int)) or (isinstance(rate, Tensor) and rate.numel() == 1):
                 rates[label] = self._stage(rate)
             else:
-                rates[label], known.why_no_rate = None, f"{known.name} has no number for its lr"
+                rates[label], tracked.why_no_rate = None, f"{tracked.name} has no number for its lr"
         return rates
 
-    def read_ahead(self, known: Known, optimizer: Optimizer) -> None:
+    def read_ahead(self, tracked: OptimizerState, optimizer: Optimizer) -> None:
         """Take the values that the next step will use for its rates, and then replace."""
-        if known.rule is not None and (read := known.rule.before) is not None:
-            known.earlier = [self._stage(read(optimizer, g)) for g in optimizer.param_groups]
+        if tracked.rule is not None and (read := tracked.rule.before) is not None:
+            tracked.earlier = [self._stage(read(optimizer, g)) for g in optimizer.param_groups]
 
-    def _rates_by_rule(self, known: Known, rule: Rule, optimizer: Optimizer) -> dict[str, Scalar]:
+    def _rates_by_rule(
+        self, tracked: OptimizerState, rule: Rule, optimizer: Optimizer
+    ) -> dict[str, Scalar]:
         rates: dict[str, Scalar] = {}
-        for index, label in enumerate(known.holder.labels):
+        for index, label in enumerate(tracked.holder.labels):
             if label is None:
                 continue
-            earlier = known.earlier[index] if index < len(known.earlier) else None
+            earlier = tracked.earlier[index] if index < len(tracked.earlier) else None
             try:
                 rates[label] = self._work_out(rule, optimizer, index, earlier)
             except UnknownRate as reason:
-                rates[label], known.why_no_rate = None, f"{known.name} {reason}"
+                rates[label], tracked.why_no_rate = None, f"{tracked.name} {reason}"
         return rates
 
     def _work_out(self, rule: Rule, optimizer: Optimizer, index: int, earlier: Scalar) -> Scalar:
@@ -141,25 +143,25 @@ class Optimizers:
             raise UnknownRate("works its rate out inside a CUDA graph")
         return derive(function, *staged)
 
-    def _label(self, known: Known, optimizer: Optimizer) -> None:
-        holder, groups = known.holder, optimizer.param_groups
+    def _label(self, tracked: OptimizerState, optimizer: Optimizer) -> None:
+        holder, groups = tracked.holder, optimizer.param_groups
         holder.has_returned = holder.was_replaced
         if private.in_backward() and self.is_per_parameter(optimizer):
             holder.labels = [self._labels.label("each parameter")]
         else:
-            delegated = self._delegated_groups(known, optimizer)
+            delegated = self._delegated_groups(tracked, optimizer)
             holder.labels = [
                 None if index in delegated else self._labels.claim(holder, index, group)
                 for index, group in enumerate(groups)
             ]
         holder.groups = id(groups)
 
-    def _delegated_groups(self, known: Known, optimizer: Optimizer) -> set[int]:
+    def _delegated_groups(self, tracked: OptimizerState, optimizer: Optimizer) -> set[int]:
         """A wrapper's groups that an optimizer inside it updates. That one gives their rates."""
-        if (began_at := known.began_at) is None:  # its step was compiled, or skipped
+        if (began_at := tracked.began_at) is None:  # its step was compiled, or skipped
             inner = [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
         else:
-            stepped = (k.alive() for k in list(self._known.values()) if k.ended_at > began_at)
+            stepped = (k.alive() for k in list(self._tracked.values()) if k.ended_at > began_at)
             inner = [other for other in stepped if other is not None]
         groups, delegated = optimizer.param_groups, set[int]()
         for other in inner:
@@ -190,12 +192,12 @@ class Optimizers:
 
     def _note_owner(self) -> None:
         """An optimizer holds the model's own parameters, so none holds copies of them."""
-        for known in list(self._known.values()) if self.has_master else ():
-            known.is_ours &= known.role is not Role.MASTER
+        for tracked in list(self._tracked.values()) if self.has_master else ():
+            tracked.is_ours &= tracked.role is not Role.MASTER
         self._has_owner, self.has_master = True, False
 
     def _could_be_copies(self, held: list[Any]) -> bool:
-        if self.are_all_seen and any(k.role is Role.MASTER for k in list(self._known.values())):
+        if self.are_all_seen and any(k.role is Role.MASTER for k in list(self._tracked.values())):
             return False
         largest = max(held, key=lambda p: p.numel())
         is_sharded = private.is_flat(largest) or hasattr(largest, "placements")

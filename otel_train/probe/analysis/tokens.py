@@ -10,7 +10,7 @@ from torch import Tensor
 
 from otel_train.core.patches import Args
 from otel_train.probe.analysis.batches import Inputs, Shaped, is_integral, shape_of
-from otel_train.probe.analysis.site import Site
+from otel_train.probe.analysis.hooked_module import HookedModule
 
 Shape = tuple[int, ...]
 
@@ -37,9 +37,9 @@ def ids_shape(ids: Shaped, features: int = 0) -> Shape:
     return shape
 
 
-def token_shapes(site: Site, inputs: Inputs, embedded: list[Shape]) -> list[Shape]:
+def token_shapes(hooked: HookedModule, inputs: Inputs, embedded: list[Shape]) -> list[Shape]:
     """The shape of each token input: as the arguments name it, else as the embedding saw it."""
-    if site.encoder_decoder and len(embedded) == 2:
+    if hooked.encoder_decoder and len(embedded) == 2:
         return embedded
     named = inputs.named
     texts = [ids_shape(t) for name, t in inputs.found if _TEXT_NAME.fullmatch(str(name))]
@@ -52,7 +52,7 @@ def token_shapes(site: Site, inputs: Inputs, embedded: list[Shape]) -> list[Shap
     if "input_ids" in named or "inputs_embeds" in named:
         shapes = texts or [ids_shape(named["inputs_embeds"], 1)]
         decoder = named.get(
-            "decoder_input_ids", named.get("labels") if site.encoder_decoder else None
+            "decoder_input_ids", named.get("labels") if hooked.encoder_decoder else None
         )
         return shapes if decoder is None else [*shapes, ids_shape(decoder)]
     if is_graph(inputs):
@@ -62,15 +62,15 @@ def token_shapes(site: Site, inputs: Inputs, embedded: list[Shape]) -> list[Shap
     if not embedded:
         # The embedding is no module, was compiled before it was hooked, or has been replaced.
         found = next((t for t in inputs.tensors if t.dtype in _IDS and len(shape_of(t)) == 2), None)
-        is_text = site.has_embedding or not has_floats
+        is_text = hooked.has_embedding or not has_floats
         return [ids_shape(found)] if is_text and found is not None else []
     # Multi-token prediction may be given shifted copies of the ids, which share their positions.
     positions = [shape_of(tensor) for name, tensor in inputs.found if name == "positions"]
     if len(set(embedded)) == 1 and embedded[:1] == positions:
         return embedded[:1]
-    if len(embedded) > 1 or site.unnamed_embeddings:
-        embedded = _that_were_given(embedded, site, inputs)
-    if has_floats and not site.names_its_tokens and not any(map(is_integral, inputs.tensors)):
+    if len(embedded) > 1 or hooked.unnamed_embeddings:
+        embedded = _that_were_given(embedded, hooked, inputs)
+    if has_floats and not hooked.names_its_tokens and not any(map(is_integral, inputs.tensors)):
         # It made the ids up from the floats, as a codebook does, unless the floats are ids.
         embedded = [s for s in embedded if any(s == shape_of(t) for t in inputs.tensors)]
     return [s for s in embedded if len(s) > 1 or isinstance(s, Ragged) or (s and not has_floats)]
@@ -88,10 +88,10 @@ def _matched(given: list[Shape], embedded: list[Shape]) -> tuple[list[Shape], ..
     return found, unmatched, rest
 
 
-def _that_were_given(embedded: list[Shape], site: Site, inputs: Inputs) -> list[Shape]:
+def _that_were_given(embedded: list[Shape], hooked: HookedModule, inputs: Inputs) -> list[Shape]:
     """One lookup for each input of ids. The others are of positions, or of the same ids again."""
-    patterns = [_MASK_NAME, *([] if site.two_sided else [_LABEL_NAME])]
-    patterns += [_FEATURE_NAME] if site.unnamed_embeddings else []
+    patterns = [_MASK_NAME, *([] if hooked.two_sided else [_LABEL_NAME])]
+    patterns += [_FEATURE_NAME] if hooked.unnamed_embeddings else []
     given = [
         ids_shape(tensor)
         for name, tensor in inputs.found
@@ -103,9 +103,9 @@ def _that_were_given(embedded: list[Shape], site: Site, inputs: Inputs) -> list[
         columns = [s for s in rest if math.prod(s) in ids and math.prod(s) == max(s, default=0)]
         rows = math.prod(columns[0]) if len(columns) > 1 else 0
         if rows and len(columns) * rows <= math.prod(ids):
-            found.append((rows, len(columns)) if site.batch_first else (len(columns), rows))
+            found.append((rows, len(columns)) if hooked.batch_first else (len(columns), rows))
             rest = [shape for shape in rest if shape not in columns]
-    return found or ([max(embedded, key=math.prod)] if site.unnamed_embeddings else embedded)
+    return found or ([max(embedded, key=math.prod)] if hooked.unnamed_embeddings else embedded)
 
 
 def _is_lookup_of(ids: Shape, shape: Shape) -> bool:
@@ -124,18 +124,18 @@ def is_graph(inputs: Inputs) -> bool:
     return has_nodes and any(is_ids and len(s) == 2 and s[0] == 2 for is_ids, s in shapes)
 
 
-def samples_without_tokens(site: Site, inputs: Inputs, args: Args) -> int | None:
+def samples_without_tokens(hooked: HookedModule, inputs: Inputs, args: Args) -> int | None:
     """The rows of the first input that is more than a vector, the images in a list, or graphs."""
     named = inputs.named
     if is_graph(inputs):
         return shape_of(named["ptr"])[0] - 1 if "ptr" in named else None
     if "batch_sizes" in named:  # a PackedSequence, whose data has a row for each position
         return shape_of(named["sorted_indices"])[0] if "sorted_indices" in named else None
-    images = args[0] if args and isinstance(args[0], list | tuple) and site.has_conv2d else ()
+    images = args[0] if args and isinstance(args[0], list | tuple) and hooked.has_conv2d else ()
     if images and all(isinstance(i, Tensor) and i.dim() == 3 and len(i) in (1, 3) for i in images):
         return len(images)
     if len(sizes := inputs.leading_sizes()) > 1:
-        return rows_and_length(sizes, site.batch_first)[0]
+        return rows_and_length(sizes, hooked.batch_first)[0]
     return sizes[0] if sizes else None
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from otel_train.core.events import Mark, Time
+from otel_train.core.events import DeviceMark, Time
 from otel_train.core.interruptions import pass_on_interruption, tolerating
 from otel_train.core.threads import Doorbell, start_thread
 from otel_train.probe.device.backend import Device
@@ -40,8 +40,10 @@ class DeviceClock:
         self.asked_at: float | None = None
         self.cpu_seconds = 0.0
         self._free = _pools[device.place]
-        self._due: deque[Mark] = deque()
-        self._anchor: Mark | None = None  # the last mark that was timed from the one before it
+        self._due: deque[DeviceMark] = deque()
+        self._anchor: DeviceMark | None = (
+            None  # the last mark that was timed from the one before it
+        )
         self._time = 0.0  # of the last mark that the device is known to have passed
         self._behind_at = 0.0  # when the device was last seen to be short of the marks now due
         self._is_capturing = self._has_stopped = False
@@ -75,18 +77,20 @@ class DeviceClock:
     def mark_within(self) -> Time:
         """Saves a call to the device, where no capture can have begun since it was last asked."""
         if self._has_stopped:
-            return _unanswered(Mark(perf_counter()))
+            return _unanswered(DeviceMark(perf_counter()))
         try:
             if self._is_capturing:
                 return perf_counter()
             if len(self._due) > _MANY_MARKS:
                 self.poll()
-            mark = Mark(perf_counter(), self._free.pop() if self._free else self._events.create())
+            mark = DeviceMark(
+                perf_counter(), self._free.pop() if self._free else self._events.create()
+            )
             self._events.record(mark.device_event, self._stream)
         except RuntimeError:
             pass_on_interruption()
             self.stop()
-            return _unanswered(Mark(perf_counter()))
+            return _unanswered(DeviceMark(perf_counter()))
         self._due.append(mark)
         return mark
 
@@ -156,7 +160,7 @@ class DeviceClock:
         if self.asked_at is not None:
             self.asked_at = asked_at
 
-    def _time_mark(self, mark: Mark) -> bool:
+    def _time_mark(self, mark: DeviceMark) -> bool:
         anchor = self._anchor
         # The device got there after the host had asked it to, and after we saw that it had not.
         earliest = max(mark.host_time, self._behind_at)
@@ -175,7 +179,7 @@ class DeviceClock:
             self._free.append(anchor.device_event)
         return True
 
-    def _time_wait(self, begin: Mark, end: Mark) -> bool:
+    def _time_wait(self, begin: DeviceMark, end: DeviceMark) -> bool:
         """Only the wait's length matters, which takes one call and not two. It is put earlier."""
         if (seconds := self._events.seconds_between(begin.device_event, end.device_event)) is None:
             return False
@@ -185,7 +189,7 @@ class DeviceClock:
         return True
 
 
-def _unanswered(mark: Mark) -> Mark:
+def _unanswered(mark: DeviceMark) -> DeviceMark:
     if mark.time is None:
         mark.is_exact, mark.time = False, mark.host_time
     return mark

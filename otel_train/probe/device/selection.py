@@ -47,7 +47,7 @@ class DeviceSelection:
         firsts = itertools.chain(*(itertools.islice(model.parameters(), 1) for model in models))
         devices = [*(parameter.device for parameter in firsts), *others]
         device = next((d for d in devices if d.type not in ("cpu", "meta")), None)
-        if device is None and (may_leave or self._recorder.clock is None):
+        if device is None and (may_leave or self._recorder.device_clock is None):
             device = next(iter(devices), None)
         if device is None or device == self._device or self._recorder.captured is not None:
             return
@@ -55,7 +55,7 @@ class DeviceSelection:
             return
         opened = open_device(device)
         self._device, self.type = device, device.type
-        self._recorder.use_clock(DeviceClock(opened) if opened else None)
+        self._recorder.use_device_clock(DeviceClock(opened) if opened else None)
         self.memory.device = device if opened else None
         self._recorder.facts.learn(
             device=opened.name if opened else device.type,
@@ -103,7 +103,7 @@ class DeviceSelection:
         self._read_precision()
 
     def _read_precision(self) -> None:
-        on_device = self._recorder.clock is not None
+        on_device = self._recorder.device_clock is not None
         self._recorder.facts.learn(
             tf32_matmuls=on_device and allows_tf32(convolutions=False),
             tf32_convolutions=on_device and allows_tf32(convolutions=True),

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from otel_train.core.events import Forward, Terms
 from otel_train.core.patches import Args, Kwargs
-from otel_train.probe.analysis.site import Site
+from otel_train.probe.analysis.hooked_module import HookedModule
 from otel_train.probe.analysis.tokens import Shape
 from otel_train.probe.recorder import ThreadState
 
@@ -21,7 +21,7 @@ class TrackedForward(Forward):
     """With what only the probe needs to know of it."""
 
     thread: ThreadState
-    lead: Site | None = None  # the module that was called first
+    lead: HookedModule | None = None  # the module that was called first
     # The shapes looked up, while it has run nothing but embeddings; and whether a call of the
     # model has since taken their place.
     lookups: Sequence[Shape] | None = None
@@ -45,9 +45,9 @@ class Call:
     """From its first hook to its second."""
 
     def __init__(
-        self, site: Site, forward: TrackedForward, grad: bool, args: Args, kwargs: Kwargs
+        self, hooked: HookedModule, forward: TrackedForward, grad: bool, args: Args, kwargs: Kwargs
     ) -> None:
-        self.site = site
+        self.hooked = hooked
         self.forward = forward
         self.grad = grad
         self.args = args

@@ -11,8 +11,8 @@ from otel_train.probe.analysis import precision, structure
 from otel_train.probe.analysis.batches import Inputs
 from otel_train.probe.analysis.flops import audit, outside, watch
 from otel_train.probe.analysis.flops.counter import VARIES, Counter
+from otel_train.probe.analysis.hooked_module import HookedModule
 from otel_train.probe.analysis.ownership import Ownership
-from otel_train.probe.analysis.site import Site
 from otel_train.probe.forwards.calls import Call
 from otel_train.probe.forwards.estimate import FlopEstimate, Method
 from otel_train.probe.forwards.substitutes import OWN_MASK, EndedCall, inferred_precision, spread
@@ -53,18 +53,18 @@ class FlopCounting:
         self._needs_dtype = settings.peak_flops is None
 
     def new_estimate(self, call: Call, forget: Callable[[FlopEstimate], object]) -> FlopEstimate:
-        module = call.site.module()
+        module = call.hooked.module()
         has_experts = module is not None and any(map(structure.holds_experts, module.modules()))
         estimate = FlopEstimate(forget, has_experts=has_experts)
         if not self.is_allowed or not (self._needs_flops or self._needs_dtype):
             self._give_up(call, estimate)
-        elif not call.site.whole and not call.traced and audit.caller_multiplies(call.site):
+        elif not call.hooked.whole and not call.traced and audit.caller_multiplies(call.hooked):
             self._give_up(call, estimate, _BYPASSED)
         return estimate
 
     def begin(self, call: Call, estimate: FlopEstimate, inputs: Inputs) -> None:
         """Watch the call, if its count is not known or is due to be checked."""
-        module = call.site.module()
+        module = call.hooked.module()
         if module is None or estimate.method is not Method.OBSERVED:
             return
         if estimate.calls < estimate.recheck_at and _expected(call, estimate, inputs) is not None:
@@ -123,7 +123,7 @@ class FlopCounting:
             else:  # a twin would meet the same
                 estimate.fall_back(Method.FORMULA, str(reason))
             return None
-        ended.call.site.windows |= counter.windows()
+        ended.call.hooked.windows |= counter.windows()
         return self._settle_later(ended, estimate, counter)
 
     def _is_light(self, ended: EndedCall, code: Any) -> bool:
@@ -134,7 +134,7 @@ class FlopCounting:
 
     def _settle_later(self, ended: EndedCall, estimate: FlopEstimate, counter: Counter) -> Count:
         call, batch, sizes = ended.call, ended.batch, ended.inputs.sizes
-        forward, site, path = call.forward, call.site, call.path
+        forward, hooked, path = call.forward, call.hooked, call.path
         count, expected = Count(None, estimate.precision), _expected(call, estimate, ended.inputs)
         planned_path = None if call.plan is None else call.plan.path
         # Arguments with no tensor that we can find do not show their sizes.
@@ -153,11 +153,11 @@ class FlopCounting:
                 spread_batch = spread(batch, self._recorder)
                 work = counter.work(spread_batch, backward_seen=forward.differentiated)
             except Uncountable as reason:
-                self._withhold(site, estimate, str(reason))
+                self._withhold(hooked, estimate, str(reason))
                 return
             count.work = self._charge(work)
             if before and not estimate.check(work, before, path, planned_path):
-                self._doubt(site, estimate)
+                self._doubt(hooked, estimate)
             estimate.add(sizes, path, work)
 
         self._defer(counter, settle)
@@ -178,7 +178,7 @@ class FlopCounting:
                 else:
                     estimate.fall_back(Method.FORMULA, str(reason))
                 continue
-            ended.call.site.windows |= {term.window for term in work.flops}
+            ended.call.hooked.windows |= {term.window for term in work.flops}
             estimate.precision = estimate.precision or inferred_precision(
                 ended.call, self._ownership
             )
@@ -189,7 +189,7 @@ class FlopCounting:
 
     def _count_stray(self, ended: EndedCall, estimate: FlopEstimate) -> Count:
         """The call has taken another path than those that were counted."""
-        plan, path, site = ended.call.plan, ended.call.path, ended.call.site
+        plan, path, hooked = ended.call.plan, ended.call.path, ended.call.hooked
         others = {} if plan is None else plan.other_paths
         if path not in others or estimate.last_stray_at == estimate.calls - 1:
             estimate.recheck_at = 0
@@ -203,10 +203,10 @@ class FlopCounting:
         def settle() -> None:
             if plan is not None and estimate.is_same_work(path, plan.path):
                 count.work = plan.count.work
-            elif not self._doubt(site, estimate):
+            elif not self._doubt(hooked, estimate):
                 self._recorder.faults.unknown(
                     "some flops",
-                    f"No total of FLOPs: a call of {type(site.module()).__name__} took another "
+                    f"No total of FLOPs: a call of {type(hooked.module()).__name__} took another "
                     "way through its code, and was not counted. Such steps have no MFU. "
                     "For a figure at every step, pass flops_per_token=.",
                 )
@@ -223,20 +223,20 @@ class FlopCounting:
             self.matrices |= work.matrices
         return work
 
-    def _doubt(self, site: Site, estimate: FlopEstimate) -> bool:
+    def _doubt(self, hooked: HookedModule, estimate: FlopEstimate) -> bool:
         if varies := estimate.doubt():
-            self._withhold(site, estimate, VARIES)
+            self._withhold(hooked, estimate, VARIES)
         return varies
 
     def _give_up(self, call: Call, estimate: FlopEstimate, reason: str | None = None) -> None:
         estimate.precision = estimate.precision or inferred_precision(call, self._ownership)
-        self._withhold(call.site, estimate, reason)
+        self._withhold(call.hooked, estimate, reason)
 
-    def _withhold(self, site: Site, estimate: FlopEstimate, reason: str | None) -> None:
+    def _withhold(self, hooked: HookedModule, estimate: FlopEstimate, reason: str | None) -> None:
         estimate.fall_back(Method.NONE, reason)
         self.matrices = None
         if reason is not None:
-            self.explain(site, ", and ".join(estimate.reasons))
+            self.explain(hooked, ", and ".join(estimate.reasons))
 
     def _defer(self, counter: Counter | None, settle: Callable[[], None]) -> None:
         self.unsettled.append((counter, settle))
@@ -258,10 +258,10 @@ class FlopCounting:
         is_tuned = (facts.trainable_parameters or 0) < 0.99 * (facts.parameters or 0)
         return None if is_tuned or self._is_causal else read_token_flops()
 
-    def explain(self, site: Site, reason: str = _BYPASSED) -> None:
+    def explain(self, hooked: HookedModule, reason: str = _BYPASSED) -> None:
         if not self._needs_flops:
             return
-        cause = f"{type(site.module()).__name__} cannot be counted, as {reason}"
+        cause = f"{type(hooked.module()).__name__} cannot be counted, as {reason}"
         if (flops := self._trainers_figure()) is None:
             self._recorder.faults.unknown(
                 "flops", f"No FLOPs or MFU: {cause}. Pass flops_per_token=."

@@ -11,7 +11,7 @@ from torch import Tensor, is_grad_enabled
 from otel_train.core.patches import Args, Kwargs
 from otel_train.core.work import Count
 from otel_train.probe.analysis import precision, tokens
-from otel_train.probe.analysis.site import Site
+from otel_train.probe.analysis.hooked_module import HookedModule
 from otel_train.probe.analysis.tokens import Shape
 from otel_train.probe.compat import private
 from otel_train.probe.forwards.backward_tracker import BackwardTracker
@@ -29,20 +29,20 @@ class Lookups:
         self,
         recorder: Recorder,
         backwards: BackwardTracker,
-        resting_site: Callable[[Any], Site | None],
-        begin: Callable[[Site, Args, Kwargs], None],
-        end: Callable[[Site, Any], None],
+        resting_part: Callable[[Any], HookedModule | None],
+        begin: Callable[[HookedModule, Args, Kwargs], None],
+        end: Callable[[HookedModule, Any], None],
     ) -> None:
         self._recorder = recorder
         self._backwards = backwards
-        self._resting_site = resting_site
+        self._resting_part = resting_part
         self._begin, self._end = begin, end
 
     def note(self, hooks: ModuleHooks, args: Args, output: Any) -> None:
         recorder = self._recorder
         state = recorder.threads.state
         call, ids = state.call, args[0] if args else None
-        is_planned = call is not None and call.plan is not None and call.site.whole
+        is_planned = call is not None and call.plan is not None and call.hooked.whole
         if is_planned and type(ids) is Tensor and is_grad_enabled() and not private.in_backward():
             call.embedded += (ids.shape,)
             return
@@ -54,7 +54,7 @@ class Lookups:
         ):
             return
         if recorder.compiled.has_news:
-            recorder.arrive()
+            recorder.flush_pending()
         shape = tokens.ids_shape(ids) if isinstance(ids, Tensor) else tokens.ids_shape(output, 1)
         if (call := state.call) is None:
             if is_grad_enabled():
@@ -80,12 +80,12 @@ class Lookups:
     ) -> None:
         embedding: Any = hooks.module()
         state = self._recorder.threads.state
-        if (site := self._resting_site(embedding)) is not None:
+        if (hooked := self._resting_part(embedding)) is not None:
             # It is a part whose own hooks had come off. It runs no product, so none was missed.
-            self._begin(site, args, {})
+            self._begin(hooked, args, {})
             if state.call is not None:
                 self.note(hooks, args, output)
-                self._end(site, output)
+                self._end(hooked, output)
             return
         if not hooks.subject:
             return

@@ -9,8 +9,8 @@ from typing import TypeVar
 from otel_train.core.work import Count, Work
 from otel_train.probe.analysis import contents, tokens
 from otel_train.probe.analysis.batches import Inputs
+from otel_train.probe.analysis.hooked_module import HookedModule
 from otel_train.probe.analysis.ownership import Ownership
-from otel_train.probe.analysis.site import Site
 from otel_train.probe.analysis.tokens import Shape
 from otel_train.probe.forwards.calls import Call, TrackedForward
 from otel_train.probe.forwards.counting import FlopCounting
@@ -30,7 +30,7 @@ class ForwardPlan:
     def __init__(
         self, call: Call, inputs: Inputs, estimate: FlopEstimate, shapes: list[Shape]
     ) -> None:
-        site = call.site
+        hooked = call.hooked
         self.estimate = estimate
         self.count = Count()
         self.path = call.path
@@ -42,9 +42,9 @@ class ForwardPlan:
         self.tokens = self.length = None
         if shapes:
             self.tokens = sum(map(math.prod, shapes))
-            self.samples, self.length = tokens.rows_and_length(shapes[0], site.batch_first)
+            self.samples, self.length = tokens.rows_and_length(shapes[0], hooked.batch_first)
         else:
-            self.samples = tokens.samples_without_tokens(site, inputs, call.args)
+            self.samples = tokens.samples_without_tokens(hooked, inputs, call.args)
         # Masks, labels and documents must be counted anew in each call.
         has_values = bool(shapes) and call.grad and contents.has_values(inputs)
         self.has_values = has_values or bool(inputs.block_masks)
@@ -62,13 +62,13 @@ class ForwardPlan:
 
 
 class Plans:
-    """A call's key is its site, its modes and the signature of its arguments."""
+    """A call's key is its module, its modes and the signature of its arguments."""
 
     def __init__(self, counting: FlopCounting, recorder: Recorder, ownership: Ownership) -> None:
         self.by_key: dict[Hashable, ForwardPlan] = {}
         # Each may know the tokens of a later pipeline stage, which is given no ids. It gives
         # their shape, and whether the call's arguments alone decide that.
-        self.stage_shapes: list[Callable[[Site, Inputs], tuple[Shape, bool] | None]] = []
+        self.stage_shapes: list[Callable[[HookedModule, Inputs], tuple[Shape, bool] | None]] = []
         self._counting = counting
         self._estimates: dict[Hashable, FlopEstimate] = {}
         self._recorder = recorder
@@ -92,7 +92,7 @@ class Plans:
 
     def begin(self, call: Call) -> None:
         """For a call that has no plan, or whose plan is due to be checked."""
-        inputs = Inputs(call.site.names, call.args, call.kwargs)
+        inputs = Inputs(call.hooked.names, call.args, call.kwargs)
         estimate = self._estimate(call, inputs)
         if call.plan is None:
             estimate.calls += 1
@@ -100,16 +100,16 @@ class Plans:
 
     def end(self, call: Call, output: object) -> ForwardPlan:
         """For a call that had no plan, was watched, or has gone another way than its plan."""
-        site, inputs = call.site, Inputs(call.site.names, call.args, call.kwargs)
+        hooked, inputs = call.hooked, Inputs(call.hooked.names, call.args, call.kwargs)
         shapes, is_settled = self._token_shapes(call, inputs)
-        if site.batch_first is None and call.watch is not None:
+        if hooked.batch_first is None and call.watch is not None:
             leading = shapes[0] if shapes else inputs.leading_sizes()
-            site.batch_first = call.watch.counter.is_batch_first(leading)
+            hooked.batch_first = call.watch.counter.is_batch_first(leading)
         plan = ForwardPlan(call, inputs, self._estimate(call, inputs), shapes)
         if not is_settled:
             plan.lookups = None
         length = plan.length or call.forward.length
-        if (module := site.module()) is None:
+        if (module := hooked.module()) is None:
             return plan
         ended = EndedCall(
             call, module, inputs, shapes, length, output, self._recorder, self._ownership
@@ -122,14 +122,14 @@ class Plans:
         return plan
 
     def _token_shapes(self, call: Call, inputs: Inputs) -> tuple[list[Shape], bool]:
-        site = call.site
-        if not site.whole and not site.has_embedding:
+        hooked = call.hooked
+        if not hooked.whole and not hooked.has_embedding:
             return [], True
-        if site.is_stage or not call.embedded:
+        if hooked.is_stage or not call.embedded:
             for find in self.stage_shapes:
-                if (found := find(site, inputs)) is not None:
+                if (found := find(hooked, inputs)) is not None:
                     return [found[0]], found[1]
-        return tokens.token_shapes(site, inputs, [*(call.embedded or call.other_lookups)]), True
+        return tokens.token_shapes(hooked, inputs, [*(call.embedded or call.other_lookups)]), True
 
 
 def _keep(cache: dict[Hashable, T], key: Hashable, value: T, limit: int) -> None:

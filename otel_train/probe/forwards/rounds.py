@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from otel_train.core.patches import Args, Kwargs
-from otel_train.probe.analysis.site import Site
+from otel_train.probe.analysis.hooked_module import HookedModule
 from otel_train.probe.analysis.tokens import Shape
 from otel_train.probe.compat import stack
 from otel_train.probe.forwards.calls import Call, TrackedForward
@@ -11,7 +11,7 @@ from otel_train.probe.recorder import ThreadState
 
 
 def new_forward(
-    state: ThreadState, lead: Site | None, training: bool, grad: bool
+    state: ThreadState, lead: HookedModule | None, training: bool, grad: bool
 ) -> TrackedForward:
     forward = TrackedForward()
     forward.thread, forward.lead, forward.training, forward.grad = state, lead, training, grad
@@ -23,21 +23,21 @@ def new_forward(
 
 
 def join_round(
-    state: ThreadState, site: Site, training: bool, grad: bool, args: Args, kwargs: Kwargs
+    state: ThreadState, hooked: HookedModule, training: bool, grad: bool, args: Args, kwargs: Kwargs
 ) -> Call:
     """Parts that the script calls one after another make up one forward."""
     forward: TrackedForward | None = state.round
     handed: tuple[Shape, ...] = ()
-    if forward is not None and forward.lookups and site.has_embedding and not site.is_lookup:
+    if forward is not None and forward.lookups and hooked.has_embedding and not hooked.is_lookup:
         # The script looked the embeddings up itself, to hand them to the model.
         handed = tuple(forward.lookups)
         forward.lookups, forward.superseded = None, True
         forward = None
-    if site.whole or forward is None or forward.lead is site or forward.training != training:
-        forward = new_forward(state, site, training, grad)
-    if not site.is_lookup:
+    if hooked.whole or forward is None or forward.lead is hooked or forward.training != training:
+        forward = new_forward(state, hooked, training, grad)
+    if not hooked.is_lookup:
         forward.lookups = None
-    state.round = None if site.whole else forward
-    call = Call(site, forward, grad, args, kwargs)
+    state.round = None if hooked.whole else forward
+    call = Call(hooked, forward, grad, args, kwargs)
     call.other_lookups = handed
     return call

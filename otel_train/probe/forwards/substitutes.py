@@ -56,7 +56,7 @@ class EndedCall:
 
     def run_twin(self) -> fake_run.Found:
         call, batch = self.call, spread(self.batch, self._recorder)
-        if (call.site.sequence_shards or 1) > 1:
+        if (call.hooked.sequence_shards or 1) > 1:
             raise Uncountable("it is given only a part of each sequence")
         try:
             with self._muted():
@@ -84,7 +84,7 @@ class EndedCall:
             state.muted = muted
 
     def _setting(self) -> fake_run.Setting:
-        clock = self._recorder.clock
+        clock = self._recorder.device_clock
         return fake_run.Setting(
             device=clock.device.place if clock else None,
             grad=self.call.grad,
@@ -93,7 +93,7 @@ class EndedCall:
         )
 
     def make_formula(self) -> Formula:
-        site, inputs, tokens = self.call.site, self.inputs, self.batch.tokens
+        hooked, inputs, tokens = self.call.hooked, self.inputs, self.batch.tokens
         if len(self.shapes) != 1 or not tokens or not self.call.grad:
             raise Uncountable("it has no single token input")
         self._check_what_was_seen(tokens)
@@ -101,9 +101,9 @@ class EndedCall:
         kernels = [t for t in self.seen.tallies if t.is_per_key] if self.seen else []
         return Formula(
             self.module,
-            is_stage=site.is_stage or (layout is not None and layout.pp.size > 1),
+            is_stage=hooked.is_stage or (layout is not None and layout.pp.size > 1),
             output_width=self._output_size and self._output_size // tokens,
-            input_needs_grad=(site.is_stage and not site.has_embedding)
+            input_needs_grad=(hooked.is_stage and not hooked.has_embedding)
             or any(t.requires_grad and not is_integral(t) for t in inputs.tensors),
             windows=[tally.term.window for tally in kernels[::2]],  # each kernel has two products
             inputs=inputs,
@@ -136,7 +136,7 @@ def spread(batch: Batch, recorder: Recorder) -> Batch:
 
 
 def inferred_precision(call: Call, ownership: Ownership) -> Precision | None:
-    if (module := call.site.module()) is None:
+    if (module := call.hooked.module()) is None:
         return None
     cast = precision.cast_by_fsdp(ownership.surroundings())
     return precision.with_narrow_layers(

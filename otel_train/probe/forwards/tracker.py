@@ -24,8 +24,8 @@ from otel_train.probe.analysis.batches import (
 )
 from otel_train.probe.analysis.changes import ModelChanges
 from otel_train.probe.analysis.flops import audit, watch
+from otel_train.probe.analysis.hooked_module import HookedModule
 from otel_train.probe.analysis.ownership import Ownership
-from otel_train.probe.analysis.site import Site
 from otel_train.probe.analysis.tokens import Shape
 from otel_train.probe.compat import private, stack
 from otel_train.probe.device.selection import DeviceSelection
@@ -33,11 +33,11 @@ from otel_train.probe.forwards.backward_tracker import BackwardTracker
 from otel_train.probe.forwards.calls import Call, TrackedForward
 from otel_train.probe.forwards.counting import FlopCounting
 from otel_train.probe.forwards.estimate import Method
+from otel_train.probe.forwards.hooked_modules import HookedModules
 from otel_train.probe.forwards.lookups import Lookups
 from otel_train.probe.forwards.module_hooks import Callbacks, ModuleHooks
 from otel_train.probe.forwards.plans import ForwardPlan, Plans
 from otel_train.probe.forwards.rounds import join_round
-from otel_train.probe.forwards.sites import Sites
 from otel_train.probe.library import declared
 from otel_train.probe.ooms import BatchShapes
 from otel_train.probe.patching import Patcher
@@ -63,9 +63,9 @@ class ForwardTracker:
         self.changes = ModelChanges()
         guard = patcher.guard
         self.backwards = BackwardTracker(recorder, patcher, ownership, self._note_bypass)
-        lookups = Lookups(recorder, self.backwards, self._resting_site, self._begin, self._end)
+        lookups = Lookups(recorder, self.backwards, self._resting_part, self._begin, self._end)
         callbacks = guard(self._begin), guard(self._end), guard(lookups.note)
-        self.sites = Sites(Callbacks(*callbacks, recorder.compiled))
+        self.modules = HookedModules(Callbacks(*callbacks, recorder.compiled))
         self.counting = counting = FlopCounting(recorder, ownership, settings, self.changes.hurry)
         self.plans = plans = Plans(counting, recorder, ownership)
         self.on_unusual_call: Callable[[], object] = lambda: None
@@ -86,59 +86,63 @@ class ForwardTracker:
         recorder.on_post.update(
             enter=self._begin_traced, leave=self._end_traced, embed=lookups.note_shape
         )
-        patcher.on_undo(self.sites.remove)
+        patcher.on_undo(self.modules.remove)
         patcher.on_undo(watch.remove_stopped)
         patcher.on_undo(lambda: self._close(recorder.threads.state))
 
     def follow_models(self) -> None:
         """The models, or the layers in them, are no longer those that the plans were made for."""
         self.plans.clear()
-        self.sites.scan()
+        self.modules.scan()
         self.changes.follow(self._ownership.models())
         self.next_call_is_unusual = True
 
-    def _resting_site(self, embedding: Any) -> Site | None:
-        return self.sites.resting(embedding)
+    def _resting_part(self, embedding: Any) -> HookedModule | None:
+        return self.modules.resting(embedding)
 
     def declare_batch(self, shape: Shape) -> None:
         self._declared_batch = shape
 
     # As a call begins.
 
-    def _begin(self, site: Site, args: Args, kwargs: Kwargs) -> None:
+    def _begin(self, hooked: HookedModule, args: Args, kwargs: Kwargs) -> None:
         recorder = self._recorder
         state = recorder.threads.state
-        if (call := state.call) is not None and (call.site is not site or self._is_inside(call)):
+        if (call := state.call) is not None and (
+            call.hooked is not hooked or self._is_inside(call)
+        ):
             return
         if state.muted or private.is_no_batch():
             # Gradient caching runs the model inside a backward, which that shows to be ours.
-            if site.whole and private.in_backward() and is_grad_enabled():
+            if hooked.whole and private.in_backward() and is_grad_enabled():
                 self.backwards.reach(None)
                 if not (state.muted or stack.in_recomputation()):
-                    self._begin_replay(state, site, args, kwargs)
+                    self._begin_replay(state, hooked, args, kwargs)
             return
         grad = is_grad_enabled() or private.in_custom_function()
         if not grad and not state.trains:
             return
         if not grad or recorder.compiled.has_news or state.optimizer is not None:
-            recorder.arrive()
-        model: Any = site.module() if site.whole else site.model() or site.module()
+            recorder.flush_pending()
+        model: Any = hooked.module() if hooked.whole else hooked.model() or hooked.module()
         autocast = precision.autocast_dtype(self._devices.type) if private.any_autocast() else None
-        self._open(state, site, model.training, grad, args, kwargs, autocast)
+        self._open(state, hooked, model.training, grad, args, kwargs, autocast)
 
-    def _begin_replay(self, state: ThreadState, site: Site, args: Args, kwargs: Kwargs) -> None:
+    def _begin_replay(
+        self, state: ThreadState, hooked: HookedModule, args: Args, kwargs: Kwargs
+    ) -> None:
         """Its first run had no gradients, so this is the one that counts. Its time is backward."""
         trains, state.trains = state.trains, False
         try:
             autocast = precision.autocast_dtype(self._devices.type)
-            self._open(state, site, True, True, args, kwargs, autocast)
+            self._open(state, hooked, True, True, args, kwargs, autocast)
             state.call.is_replay = True
         finally:
             state.trains = trains
 
     def _is_inside(self, call: Call) -> bool:
         """Whether a module calls itself. If not, its last call was interrupted and never ended."""
-        if is_inside := sum(m is call.site.module() for m in stack.running_modules()) > 1:
+        if is_inside := sum(m is call.hooked.module() for m in stack.running_modules()) > 1:
             call.depth += 1
         else:
             self._close(call.forward.thread)
@@ -147,20 +151,20 @@ class ForwardTracker:
     def _begin_traced(
         self, hooks: ModuleHooks, training: bool, autocasts: list[Any], args: Any, kwargs: Kwargs
     ) -> None:
-        state, site = self._recorder.threads.state, hooks.subject
+        state, hooked = self._recorder.threads.state, hooks.subject
         if state.call is None:
             if self.next_call_is_unusual:
                 self._choose_device(state, args, kwargs)
             by_device = dict(zip(precision.AUTOCAST_DEVICES, autocasts, strict=True))
             autocast = by_device.get(self._devices.type)
-            self._open(state, site, training, True, tuple(args), kwargs, autocast, traced=True)
-        elif state.call.site is site:
+            self._open(state, hooked, training, True, tuple(args), kwargs, autocast, traced=True)
+        elif state.call.hooked is hooked:
             state.call.depth += 1
 
     def _open(
         self,
         state: ThreadState,
-        site: Site,
+        hooked: HookedModule,
         training: bool,
         grad: bool,
         args: Args,
@@ -169,34 +173,34 @@ class ForwardTracker:
         traced: bool = False,
     ) -> None:
         recorder, plan = self._recorder, None
-        if site.whole and grad and training and state.round is None:
+        if hooked.whole and grad and training and state.round is None:
             forward = TrackedForward()
-            forward.thread, forward.lead, forward.counts_batch = state, site, site.counts_batch
-            call = state.call = Call(site, forward, grad, args, kwargs)
+            forward.thread, forward.lead, forward.counts_batch = state, hooked, hooked.counts_batch
+            call = state.call = Call(hooked, forward, grad, args, kwargs)
             call.first_node = forward.first_node = private.next_node_number()
         else:
-            call = state.call = join_round(state, site, training, grad, args, kwargs)
+            call = state.call = join_round(state, hooked, training, grad, args, kwargs)
             forward, call.first_node = call.forward, private.next_node_number()
         call.traced, call.autocast = traced, autocast
         # A frozen part that the script runs without gradients is still the step's work.
-        is_counted = grad or (training and not site.whole and not forward.generating)
+        is_counted = grad or (training and not hooked.whole and not forward.generating)
         if is_counted:
             changes = self.changes
-            if self._forwards_left and training and forward.lead is site:
+            if self._forwards_left and training and forward.lead is hooked:
                 self._count_down()
             if perf_counter() >= changes.due_at:
                 self._look_for_changes()
-            key = site, grad, training, autocast, changes.trainable, signature(args, kwargs)
+            key = hooked, grad, training, autocast, changes.trainable, signature(args, kwargs)
             call.key, plan = key, self.plans.by_key.get(key)
-            if forward.lead is site:
+            if forward.lead is hooked:
                 self.signature = key[-1]
             if plan is None or self.next_call_is_unusual:
                 plan = self._prepare(state, call, key)
-        elif site.whole:
-            self.sites.note_call(site)
+        elif hooked.whole:
+            self.modules.note_call(hooked)
         if state.trains:
-            if recorder.clock is not None and recorder.captured is None:
-                recorder.clock.follow_stream()
+            if recorder.device_clock is not None and recorder.captured is None:
+                recorder.device_clock.follow_stream()
                 if self._parts.is_measuring and grad and not traced:
                     self._before_forward()
             if not traced:
@@ -220,17 +224,17 @@ class ForwardTracker:
 
     def _prepare(self, state: ThreadState, call: Call, key: tuple[Any, ...]) -> ForwardPlan | None:
         """For a call of a new shape, or one that may come from a new trainer."""
-        site, self.next_call_is_unusual = call.site, False
-        site.called = True
-        if call.forward.lead is site:
+        hooked, self.next_call_is_unusual = call.hooked, False
+        hooked.called = True
+        if call.forward.lead is hooked:
             self.batch_shapes.note(key[-1])
             self.on_unusual_call()
         self._choose_device(state, call.args, call.kwargs)
         # Hooks that Dynamo has traced must stay, or their going would recompile.
         if not call.traced:
-            self.sites.repair()
-            if site.whole or call.grad:
-                self.sites.note_call(site)
+            self.modules.repair()
+            if hooked.whole or call.grad:
+                self.modules.note_call(hooked)
             call.autocast = precision.autocast_dtype(self._devices.type)
         call.key = (*key[:3], call.autocast, *key[4:])
         return self.plans.by_key.get(call.key)
@@ -248,17 +252,17 @@ class ForwardTracker:
             self.on_model_change()
 
     def _note_bypass(self, forward: TrackedForward) -> None:
-        self.counting.explain(self.sites.all[0])
+        self.counting.explain(self.modules.all[0])
 
     # As it ends.
 
-    def _end(self, site: Site, output: Any) -> None:
+    def _end(self, hooked: HookedModule, output: Any) -> None:
         recorder = self._recorder
         state = recorder.threads.state
         if recorder.compiled.has_news and not (state.muted or private.is_no_batch()):
-            recorder.arrive()
+            recorder.flush_pending()
         call = state.call
-        if call is None or call.site is not site:
+        if call is None or call.hooked is not hooked:
             return
         if call.depth:
             call.depth -= 1
@@ -277,7 +281,7 @@ class ForwardTracker:
     def _end_traced(self, hooks: ModuleHooks) -> None:
         state = self._recorder.threads.state
         call = state.call
-        if call is None or call.site is not hooks.subject:
+        if call is None or call.hooked is not hooks.subject:
             return
         if call.depth:
             call.depth -= 1
@@ -307,7 +311,7 @@ class ForwardTracker:
         ):
             if state.trains and (made := tensors_in(output)):
                 devices = [tensor.device for _, tensor in (*tensors_in(call.args), *made)]
-                self._devices.choose(devices, may_leave=call.site.whole)
+                self._devices.choose(devices, may_leave=call.hooked.whole)
             plan = self._end_plan(call, output)
         if plan is None:
             call.forward.counts += (Count(),)
@@ -315,20 +319,20 @@ class ForwardTracker:
         plan.add_to(call.forward, call.grad)
         recorder = self._recorder
         if plan.has_values and recorder.captured is None:
-            inputs = Inputs(call.site.names, call.args, call.kwargs)
-            self._count_values(call.site, plan, inputs, call.forward)
+            inputs = Inputs(call.hooked.names, call.args, call.kwargs)
+            self._count_values(call.hooked, plan, inputs, call.forward)
         elif plan.has_values:
             # Counting takes a few small kernels, which must not become part of the script's graph.
             given = map_tensors((call.args, call.kwargs), without_floats)
-            inputs = Inputs(call.site.names, *given)
-            count = partial(self._count_values, call.site, plan, inputs, is_replay=True)
+            inputs = Inputs(call.hooked.names, *given)
+            count = partial(self._count_values, call.hooked, plan, inputs, is_replay=True)
             call.forward.recounts += (count,)
-        if recorder.clock is not None and state.trains and call.grad:
+        if recorder.device_clock is not None and state.trains and call.grad:
             self._after_forward()
 
     def _count_values(
         self,
-        site: Site,
+        hooked: HookedModule,
         plan: ForwardPlan,
         inputs: Inputs,
         forward: Forward,
@@ -339,31 +343,33 @@ class ForwardTracker:
         documents = contents.find_documents(inputs)
         contents.count_documents(forward, inputs, documents, stage)
         if plan.estimate.method is not Method.NONE:
-            contents.add_documents(forward, documents, site.windows, stage)
+            contents.add_documents(forward, documents, hooked.windows, stage)
             contents.add_block_masks(forward, inputs, stage, are_rewritten=is_replay)
 
-    def _shape_from_library(self, site: Site, inputs: Inputs) -> tuple[Shape, bool] | None:
-        if self._declared_batch and site.whole and "input_ids" not in inputs.named:
-            site.is_stage = True
+    def _shape_from_library(
+        self, hooked: HookedModule, inputs: Inputs
+    ) -> tuple[Shape, bool] | None:
+        if self._declared_batch and hooked.whole and "input_ids" not in inputs.named:
+            hooked.is_stage = True
             return self._declared_batch, False
         for read in declared("stage_input"):
-            if (given := read(site.module())) is not None:
-                site.is_stage, site.sequence_shards = True, given.sequence_shards
+            if (given := read(hooked.module())) is not None:
+                hooked.is_stage, hooked.sequence_shards = True, given.sequence_shards
                 return given.shape and (given.shape, False)
         return None
 
     # What other hooks tell it.
 
-    def lose_sight(self) -> None:
+    def stop_counting_flops(self) -> None:
         """A graph is replayed, whose products a forward that is being watched will not show."""
         call = self._recorder.threads.state.call
         if call is not None and call.watch is not None:
             call.watch.counter.failure = watch.COMPILED
 
     def before_backward(self, state: ThreadState) -> None:
-        if state.call is not None and state.call.site.module() not in stack.running_modules():
+        if state.call is not None and state.call.hooked.module() not in stack.running_modules():
             self._close(state)
-        if not state.awaits_backward and state.call is None and self.sites.repair():
+        if not state.awaits_backward and state.call is None and self.modules.repair():
             self.backwards.reach(None)
             message = "something removed otel-train's hooks from the model. They are back, but "
             self._recorder.faults.warn_once("hooks", message + "one batch was not counted.")
@@ -390,15 +396,15 @@ class ForwardTracker:
 
     def check_parts(self) -> None:
         """After the first backward: give up on FLOPs if a layer was trained out of our sight."""
-        latest, sites, counting = self.backwards.latest, self.sites.all, self.counting
+        latest, modules, counting = self.backwards.latest, self.modules.all, self.counting
         if latest is None:
             return
         layout = self._recorder.facts.current.layout
         tp = 1 if layout is None else layout.tp.size
-        if audit.trained_unseen(sites):
-            counting.explain(sites[0])
-        elif counting.matrices and (head := audit.uncharged_head(sites, counting.matrices, tp)):
-            counting.explain(sites[0], f"{head} gets a gradient, and was never seen to run")
+        if audit.trained_unseen(modules):
+            counting.explain(modules[0])
+        elif counting.matrices and (head := audit.uncharged_head(modules, counting.matrices, tp)):
+            counting.explain(modules[0], f"{head} gets a gradient, and was never seen to run")
         else:
             return
         latest.counts += (Count(),)

@@ -42,7 +42,7 @@ class ClippingHooks:
 
     def before_any_clip(self, args: Args, kwargs: Kwargs) -> Args:
         if self._probe.layers is not None:
-            self._recorder.arrive()
+            self._recorder.flush_pending()
             self._probe.layers.before_change()
         return args
 
@@ -58,7 +58,7 @@ class ClippingHooks:
     def before_clip(self, args: Args, kwargs: Kwargs) -> None:
         self.before_any_clip(args, kwargs)
         is_own_norm, self._clips_with_own_norm = self._clips_with_own_norm, False
-        if self._recorder.arrive().trains:
+        if self._recorder.flush_pending().trains:
             parameters = argument(args, kwargs, 0, "parameters")
             self._clip(parameters, argument(args, kwargs, 2, "total_norm"), is_own_norm)
 
@@ -74,7 +74,7 @@ class ClippingHooks:
         return list(owner.parameters()) if isinstance(owner, nn.Module) else parameters
 
     def after_old_clip(self, parameters: Any, norm: Any) -> None:
-        if norm is not RAISED and self._recorder.arrive().trains:
+        if norm is not RAISED and self._recorder.flush_pending().trains:
             self._clip(parameters, norm, True)
 
     def _clip(self, parameters: Any, norm: Any, is_own_norm: bool) -> None:
@@ -113,7 +113,7 @@ class ClippingHooks:
         tensors = argument(args, kwargs, 0, "tensors")
         if self._clips_with_own_norm or not isinstance(tensors, list | tuple) or not tensors:
             return None
-        self._recorder.arrive()
+        self._recorder.flush_pending()
         first = next((gradient for gradient in self._gradients() if gradient is not None), None)
         return self._unscaled.kind_of_norm(tensors), tensors[0] is first
 
@@ -127,7 +127,7 @@ class ClippingHooks:
 
     def after_fsdp(self, args: Args, norm: Any) -> None:
         if norm is not RAISED and self._ownership.holds_model(args[0]):
-            self._recorder.arrive()
+            self._recorder.flush_pending()
             self._note_whole(norm)
 
 

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from otel_train.core import events
-from otel_train.core.events import Mark, Time
+from otel_train.core.events import DeviceMark, Time
 from otel_train.core.patches import Args, Kwargs, Patch, Wrap, argument
 from otel_train.core.weak import WeakIdentityMap
 from otel_train.probe.analysis.layout import meshes
@@ -81,11 +81,11 @@ class CollectiveHooks:
     def end_wait(self, begun: Begun, _: Any) -> None:
         if begun is not None:
             self._recorder.append((events.WAIT_END, at := self._recorder.now_within(), None))
-            if isinstance(begun[0], Mark) and isinstance(at, Mark):
+            if isinstance(begun[0], DeviceMark) and isinstance(at, DeviceMark):
                 begun[0].wait_end = at
 
     def before_wait(self, *_: Any, holds_stream: bool = True) -> Begun:
-        clock = self._recorder.clock
+        clock = self._recorder.device_clock
         if clock is not None and self._recorder.captured is None:
             stream = clock.device.stream_id()
             if stream != clock.stream_id:
@@ -114,7 +114,7 @@ class CollectiveHooks:
     def _stream_in(self, args: Args, kwargs: Kwargs) -> int | None:
         if (stream := argument(args, kwargs, 1, "stream")) is not None:
             return int(stream.stream_id)
-        clock = self._recorder.clock
+        clock = self._recorder.device_clock
         return clock.device.stream_id() if clock else None
 
     def before_record(self, args: Args, kwargs: Kwargs) -> None:
@@ -126,7 +126,7 @@ class CollectiveHooks:
                 self._events.discard(args[0])
 
     def before_event_wait(self, args: Args, kwargs: Kwargs) -> Begun:
-        clock = self._recorder.clock
+        clock = self._recorder.device_clock
         if not self._queued or clock is None or (found := self._events.get(args[0])) is None:
             return None
         stream = self._stream_in(args, kwargs)

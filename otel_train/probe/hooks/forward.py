@@ -41,9 +41,9 @@ def _hook_models(probe: Probe) -> Reporter:
     models = probe.ownership.models()
     embedded = [bool(structure.token_embeddings(model)) for model in models]
     first = embedded.index(any(embedded))
-    probe.forwards.sites.is_on = True
+    probe.forwards.modules.is_on = True
     for index, model in enumerate(models):
-        probe.forwards.sites.add(model, counts_batch=index == first)
+        probe.forwards.modules.add(model, counts_batch=index == first)
     probe.forwards.follow_models()
     probe.patcher.join(_runs, probe.patcher.guard(probe.forwards.changes.note_new_child))
     return Reporter(probe)

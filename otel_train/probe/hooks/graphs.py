@@ -34,7 +34,7 @@ class GraphHooks:
         return (self._recorder.facts.current.placement.world_size or 1) > 1
 
     def before_capture(self, args: Args, kwargs: Kwargs) -> None:
-        self._recorder.arrive()
+        self._recorder.flush_pending()
         self._capture_began = self._recorder.now() if self._has_peers else None
         self._recorder.begin_capture()
 
@@ -53,13 +53,13 @@ class GraphHooks:
 
     def before_replay(self, args: Args, kwargs: Kwargs) -> tuple[list[Event], bool]:
         recorder = self._recorder
-        self._probe.forwards.lose_sight()
+        self._probe.forwards.stop_counting_flops()
         captured, waits = self._graphs.get(args[0]) or ([], False)
         # A graphed callable replays inside the script's own forward and backward, which count.
         if captured := [] if private.in_backward() else captured:
-            recorder.arrive()
-            if recorder.clock is not None:
-                recorder.clock.follow_stream()  # it was warmed up and captured on another
+            recorder.flush_pending()
+            if recorder.device_clock is not None:
+                recorder.device_clock.follow_stream()  # it was warmed up and captured on another
             # One launch has no phases. It is all put down to the backward, its larger part.
             recorder.emit(events.HOLD, "backward")
         if waits:
@@ -100,7 +100,7 @@ class GraphHooks:
     def before_inductor_run(self, args: Args, kwargs: Kwargs) -> None:
         """Under reduce-overhead this overwrites the tensors that compiled code has posted."""
         if self._recorder.compiled.has_news and not private.in_backward():
-            self._recorder.arrive()
+            self._recorder.flush_pending()
 
 
 def _wraps(module: str, name: str, *, optional: bool) -> tuple[Wrap, ...]:

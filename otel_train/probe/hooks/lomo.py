@@ -73,7 +73,7 @@ class LomoHooks:
 
     def _end_step(self, optimizer: Any, loss: Any, scale: Any, rate: Any) -> None:
         probe, recorder = self._probe, self._recorder
-        if (known := probe.optimizers.find(optimizer, recorder.arrive().trains)) is None:
+        if (tracked := probe.optimizers.find(optimizer, recorder.flush_pending().trains)) is None:
             return
         if scale:
             recorder.note(events.LOSS_SCALE, recorder.stage(scale))
@@ -81,7 +81,7 @@ class LomoHooks:
         if isinstance(loss, Tensor) and loss.numel() == 1:
             recorder.note(events.TRAINER_LOSS, (((recorder.stage(loss), 1.0),), True))
         backwards = probe.forwards.backwards.arrivals
-        labels = probe.optimizers.learning_rates(known, optimizer, backwards)
+        labels = probe.optimizers.learning_rates(tracked, optimizer, backwards)
         # The groups keep the rate that the optimizer was made with.
         rates = {} if rate is None else dict.fromkeys(labels, recorder.stage(rate))
         skipped = float(_has_overflowed(optimizer))

@@ -19,11 +19,11 @@ from otel_train.core.events import Scalar, Update, derive
 from otel_train.core.patches import Args, Kwargs, Patch, Wrap, argument
 from otel_train.core.users import Undo, Users
 from otel_train.probe.analysis.learning_rates import rule_for
-from otel_train.probe.analysis.optimizers import Known, Role
+from otel_train.probe.analysis.optimizers import OptimizerState, Role
 from otel_train.probe.analysis.step_counts import has_uncounted_steps, step_counts
 from otel_train.probe.compat import private, stack
 from otel_train.probe.library import declared
-from otel_train.probe.like_importlib_bootstrap.wrappers import Listener, wrapped
+from otel_train.probe.like_importlib_bootstrap.wrappers import WrapCallbacks, wrapped
 from otel_train.probe.probe import Probe
 
 _TORCH_PRIMERS = (("torch.distributed.checkpoint.state_dict", "_init_optim_state"),)
@@ -45,7 +45,9 @@ class OptimizerHooks:
         guard = probe.patcher.guard
         self.before, self.after = guard(self._before, patch=PATCH), guard(self._after, patch=PATCH)
         self.compiled = recorder.compiled
-        self._closure_listeners = SimpleNamespace(all=[Listener(None, guard(self._after_closure))])
+        self._closure_listeners = SimpleNamespace(
+            all=[WrapCallbacks(None, guard(self._after_closure))]
+        )
         recorder.on_post["optimizer"] = lambda optimizer: self._after(optimizer, True)
         probe.patcher.join(_runs, self)
 
@@ -54,15 +56,15 @@ class OptimizerHooks:
         if private.graph_task_id() != -1:
             return None
         recorder = self._recorder
-        state = recorder.arrive()
+        state = recorder.flush_pending()
         optimizers = self._optimizers
-        if self._is_priming or (known := optimizers.find(optimizer, state.trains)) is None:
+        if self._is_priming or (tracked := optimizers.find(optimizer, state.trains)) is None:
             return None
-        known.began_at = optimizers.steps
-        if known.state != id(optimizer.__dict__.get("state")):
-            self._look_at_state(known, optimizer, has_stepped=False)
-        if known.rule is not None:
-            optimizers.read_ahead(known, optimizer)
+        tracked.began_at = optimizers.steps
+        if tracked.state_id != id(optimizer.__dict__.get("state")):
+            self._look_at_state(tracked, optimizer, has_stepped=False)
+        if tracked.rule is not None:
+            optimizers.read_ahead(tracked, optimizer)
         state.optimizer = id(optimizer)
         recorder.append((events.OPTIMIZER_BEGIN, recorder.now(), state.optimizer))
         if kwargs and callable(closure := kwargs.get("closure")):
@@ -86,24 +88,24 @@ class OptimizerHooks:
         state = recorder.threads.state
         state.optimizer = None
         if self.compiled.has_news:
-            recorder.arrive()
+            recorder.flush_pending()
         optimizers = self._optimizers
         if self._is_priming:
             return
-        if (known := optimizers.find(optimizer, state.trains)) is None:
+        if (tracked := optimizers.find(optimizer, state.trains)) is None:
             if state.trains:
                 recorder.note(events.FOREIGN_UPDATE)
             return
         if compiled:
             if self._layers is not None:
                 self._layers.note_compiled_change()
-            rates = self._rates_of_unseen_step(known, optimizer)
+            rates = self._rates_of_unseen_step(tracked, optimizer)
         else:
-            rates = optimizers.learning_rates(known, optimizer, self._backwards.arrivals)
+            rates = optimizers.learning_rates(tracked, optimizer, self._backwards.arrivals)
         # A fused optimizer is called even for a step that it skips on the device.
         found_inf = optimizer.__dict__.get("found_inf")
         skipped = None if found_inf is None else recorder.stage(found_inf)
-        update = key, rates, skipped, False, compiled, known.why_no_rate
+        update = key, rates, skipped, False, compiled, tracked.why_no_rate
         self._probe.update(events.OPTIMIZER_END, _new_tuple(Update, update))
 
     def _after_in_backward(self, optimizer: Optimizer) -> None:
@@ -113,29 +115,33 @@ class OptimizerHooks:
             if not probe.updates:  # so that its state is counted in the memory
                 self._optimizers.find(optimizer, probe.is_in_backward)
             return
-        if (known := self._optimizers.find(optimizer, probe.is_in_backward)) is not None:
+        if (tracked := self._optimizers.find(optimizer, probe.is_in_backward)) is not None:
             probe.updated_in_backward = True
-            rates = self._rates_of_unseen_step(known, optimizer)
-            update = Update(id(optimizer), rates, None, True, why_no_rate=known.why_no_rate)
+            rates = self._rates_of_unseen_step(tracked, optimizer)
+            update = Update(id(optimizer), rates, None, True, why_no_rate=tracked.why_no_rate)
             self._recorder.note(events.OPTIMIZER_END, update)
 
-    def _rates_of_unseen_step(self, known: Known, optimizer: Optimizer) -> dict[str, Scalar]:
+    def _rates_of_unseen_step(
+        self, tracked: OptimizerState, optimizer: Optimizer
+    ) -> dict[str, Scalar]:
         """For one in compiled code or in a backward, where `_before` does nothing."""
-        if known.state != id(optimizer.__dict__.get("state")):
-            self._look_at_state(known, optimizer, has_stepped=True)
-        rates = self._optimizers.learning_rates(known, optimizer, self._backwards.arrivals)
-        self._optimizers.read_ahead(known, optimizer)
+        if tracked.state_id != id(optimizer.__dict__.get("state")):
+            self._look_at_state(tracked, optimizer, has_stepped=True)
+        rates = self._optimizers.learning_rates(tracked, optimizer, self._backwards.arrivals)
+        self._optimizers.read_ahead(tracked, optimizer)
         return rates
 
-    def _look_at_state(self, known: Known, optimizer: Optimizer, *, has_stepped: bool) -> None:
+    def _look_at_state(
+        self, tracked: OptimizerState, optimizer: Optimizer, *, has_stepped: bool
+    ) -> None:
         """At an optimizer's first step, and at its first after it has loaded a state."""
         probe, state = self._probe, vars(optimizer).get("state")
-        known.state, known.earlier = id(state), []
+        tracked.state_id, tracked.earlier = id(state), []
         callers = (f.f_locals.get("self") for f in stack.frames() if f.f_code.co_name == "step")
-        known.rule = rule_for(optimizer, list(callers))
+        tracked.rule = rule_for(optimizer, list(callers))
         # One that follows another over the same weights counts rounds of its own.
         follows = probe.updates and not (probe.has_gradients or probe.is_in_backward)
-        if (follows and known.role is Role.WHOLE) or not isinstance(state, dict):
+        if (follows and tracked.role is Role.WHOLE) or not isinstance(state, dict):
             return
         if not probe.takes_trainers_step or self._recorder.captured is not None:
             return
@@ -163,7 +169,11 @@ class OptimizerHooks:
 
     def zero_grad(self, args: Args, kwargs: Kwargs) -> None:
         probe = self._probe
-        if probe.has_gradients and not private.in_backward() and self._recorder.arrive().trains:
+        if (
+            probe.has_gradients
+            and not private.in_backward()
+            and self._recorder.flush_pending().trains
+        ):
             holder = args[0]
             if is_optimizer := isinstance(holder, Optimizer):
                 covers_model = self._optimizers.covers_model(holder)

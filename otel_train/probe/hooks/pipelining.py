@@ -10,9 +10,9 @@ from otel_train.core.patches import RAISED, Args, Kwargs, Patch, Wrap
 from otel_train.core.weak import WeakIdentityMap
 from otel_train.probe.analysis import structure
 from otel_train.probe.analysis.batches import Inputs, is_integral
+from otel_train.probe.analysis.hooked_module import HookedModule
 from otel_train.probe.analysis.layout import meshes
 from otel_train.probe.analysis.layout.evidence import Evidence
-from otel_train.probe.analysis.site import Site
 from otel_train.probe.analysis.tokens import Shape
 from otel_train.probe.compat import private
 from otel_train.probe.probe import Probe
@@ -42,7 +42,7 @@ class PipelineHooks:
             self._schedules[schedule] = self._meet(schedule)
         if not self._schedules[schedule]:
             return False
-        self._probe.recorder.arrive()
+        self._probe.recorder.flush_pending()
         self._running = True
         # Outside its chunks a schedule runs the model only to learn shapes.
         self._mute(True)
@@ -67,12 +67,12 @@ class PipelineHooks:
         models = [structure.unwrap(module) for module in modules]
         for model in models:
             if model not in ownership.models():
-                forwards.sites.add(model, counts_batch=False)
+                forwards.modules.add(model, counts_batch=False)
         ownership.adopt(modules)
         forwards.follow_models()
-        for site in forwards.sites.all:
-            site.counts_batch = site.model() is models[0]
-            site.is_stage = site.whole
+        for hooked in forwards.modules.all:
+            hooked.counts_batch = hooked.model() is models[0]
+            hooked.is_stage = hooked.whole
         self._ranks = meshes.ranks_of(stages[0].group)
         self._probe.discovery.settle_early()
         return True
@@ -88,7 +88,7 @@ class PipelineHooks:
 
     def after_chunk(self, *_: Any) -> None:
         if self._running:
-            self._probe.recorder.arrive()
+            self._probe.recorder.flush_pending()
         self._mute(True)
 
     def after_loss(self, schedule: Any, loss: Any) -> None:
@@ -116,13 +116,15 @@ class PipelineHooks:
         self._report.end_eval(begun, result)
 
 
-def _stage_shape(site: Site, inputs: Inputs) -> tuple[Shape, bool] | None:
+def _stage_shape(hooked: HookedModule, inputs: Inputs) -> tuple[Shape, bool] | None:
     """A later stage is given (rows, length, width), or (tokens, width) beside their positions."""
-    states = inputs.tensors[0] if site.is_stage and inputs.tensors else None
+    states = inputs.tensors[0] if hooked.is_stage and inputs.tensors else None
     if states is None:
         return None
     if is_integral(states):  # a first stage, perhaps traced into operators with no embedding
-        return None if site.has_embedding or len(states.shape) != 2 else (tuple(states.shape), True)
+        return (
+            None if hooked.has_embedding or len(states.shape) != 2 else (tuple(states.shape), True)
+        )
     indexed = (t for t in inputs.tensors if is_integral(t) and len(t.shape) == 1)
     if len(states.shape) == 2 and (positions := next(indexed, None)) is not None:
         return tuple(positions.shape), True
@@ -131,12 +133,14 @@ def _stage_shape(site: Site, inputs: Inputs) -> tuple[Shape, bool] | None:
     positions = inputs.named.get("positions")
     if positions is not None and len(positions.shape) == 2:
         # Sequence parallelism cuts the states, and leaves their positions whole.
-        site.sequence_shards = max(positions.shape[1] // states.shape[1], 1)
-    if site.sequence_shards is None:
-        module = site.module()
+        hooked.sequence_shards = max(positions.shape[1] // states.shape[1], 1)
+    if hooked.sequence_shards is None:
+        module = hooked.module()
         is_whole = hasattr(states, "placements")
-        site.sequence_shards = 1 if module is None or is_whole else private.sequence_shards(module)
-    return (states.shape[0], states.shape[1] * site.sequence_shards), True
+        hooked.sequence_shards = (
+            1 if module is None or is_whole else private.sequence_shards(module)
+        )
+    return (states.shape[0], states.shape[1] * hooked.sequence_shards), True
 
 
 _Hooks = PipelineHooks

@@ -44,7 +44,7 @@ class ScalerHooks:
                         self._probe.patcher.wrap(cls, PATCH, wrap, self)
 
     def after_scale(self, args: Args, _: Any) -> None:
-        state = self._recorder.arrive()
+        state = self._recorder.flush_pending()
         if state.trains or state.awaits_backward:
             self._note_scale(args[0])
 
@@ -63,7 +63,7 @@ class ScalerHooks:
                 self._probe.patcher.leave_out(PATCH, "this GradScaler keeps its scale elsewhere")
 
     def before_unscale(self, args: Args, kwargs: Kwargs) -> None:
-        if self._recorder.arrive().trains:
+        if self._recorder.flush_pending().trains:
             if self._probe.layers is not None:
                 self._probe.layers.before_change()
             self._note_unscale(args[0], argument(args, kwargs, 1, "optimizer"))
@@ -78,14 +78,14 @@ class ScalerHooks:
 
     def _note_unscale(self, scaler: Any, optimizer: Any) -> None:
         if scaler.is_enabled() and hasattr(optimizer, "param_groups"):
-            known = self._probe.optimizers.find(optimizer, True)
-            is_whole_model = known is not None and known.role is not Role.PART
+            tracked = self._probe.optimizers.find(optimizer, True)
+            is_whole_model = tracked is not None and tracked.role is not Role.PART
             self._unscaled.add(optimizer, is_whole_model=is_whole_model)
-            if known is not None:
+            if tracked is not None:
                 self._recorder.note(events.UNSCALE)
 
     def before_update(self, args: Args, kwargs: Kwargs) -> None:
-        self._recorder.arrive()
+        self._recorder.flush_pending()
         self._note_update()
 
     def traced_update(self, args: Args, kwargs: Kwargs) -> None:
@@ -105,7 +105,7 @@ class ScalerHooks:
         if begun is None or result is RAISED:
             return
         (scaler, optimizer, updates), probe = begun, self._probe
-        trains = self._recorder.arrive().trains
+        trains = self._recorder.flush_pending().trains
         if (
             probe.updates != updates
             or self._recorder.captured is not None
@@ -113,12 +113,12 @@ class ScalerHooks:
         ):
             return
         if hasattr(optimizer, "param_groups") and (
-            known := probe.optimizers.find(optimizer, trains)
+            tracked := probe.optimizers.find(optimizer, trains)
         ):
             backwards = probe.forwards.backwards.arrivals
-            rates = probe.optimizers.learning_rates(known, optimizer, backwards)
+            rates = probe.optimizers.learning_rates(tracked, optimizer, backwards)
             # One that works its own rate out has not done so for this step.
-            if known.rule or (known.state is None and rule_for(optimizer, [])):
+            if tracked.rule or (tracked.state_id is None and rule_for(optimizer, [])):
                 rates = {}
             probe.update(events.OPTIMIZER_END, Update(id(optimizer), rates, skipped=1.0))
 

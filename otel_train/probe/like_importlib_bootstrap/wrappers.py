@@ -13,7 +13,7 @@ from otel_train.core.patches import RAISED, Args, Kwargs
 from otel_train.probe.compat import private
 
 
-class Listener(NamedTuple):
+class WrapCallbacks(NamedTuple):
     """One run's callbacks around one function. They raise no error of ours."""
 
     before: Callable[[Args, Kwargs], Any] | None
@@ -61,7 +61,7 @@ def _wrapped_generator(original: Any, listeners: Any) -> Any:
     return wrapper
 
 
-def _together(listeners: tuple[Listener, ...]) -> Listener:
+def _together(listeners: tuple[WrapCallbacks, ...]) -> WrapCallbacks:
     def before(args: Args, kwargs: Kwargs) -> list[Any]:
         return [args if each.before is None else each.before(args, kwargs) for each in listeners]
 
@@ -72,7 +72,7 @@ def _together(listeners: tuple[Listener, ...]) -> Listener:
 
     private.skip_frames(before, callees=True)
     private.skip_frames(after, callees=True)
-    return Listener(before, after)
+    return WrapCallbacks(before, after)
 
 
 private.skip_frames(_together, callees=True)

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from otel_train.probe.analysis.flops.products import RULES
-from otel_train.probe.analysis.site import Site
+from otel_train.probe.analysis.hooked_module import HookedModule
 from otel_train.probe.compat import stack
 
 _QUERIES = re.compile(r"w?q(kv)?(_proj|_linear)?|linear_qkv|query(_key_value)?|to_q(kv)?")
@@ -33,12 +33,14 @@ def is_attention(module: nn.Module) -> bool:
     return is_named and any(_QUERIES.fullmatch(name) for name, _ in module.named_children())
 
 
-def uncharged_head(sites: list[Site], sizes: set[int], tp: int) -> str | None:
+def uncharged_head(modules: list[HookedModule], sizes: set[int], tp: int) -> str | None:
     """A linear part of the model that has a gradient, where no product had a matrix of its size.
 
     So it is with a head whose weight the script hands to a fused loss.
     """
-    models = (model for site in sites if site.whole and (model := site.module()) is not None)
+    models = (
+        model for hooked in modules if hooked.whole and (model := hooked.module()) is not None
+    )
     for name, part in (child for model in models for child in model.named_children()):
         weight: Any = getattr(part, "weight", None) if hasattr(part, "in_features") else None
         is_trained = isinstance(weight, nn.Parameter) and weight.grad is not None
@@ -49,7 +51,7 @@ def uncharged_head(sites: list[Site], sizes: set[int], tp: int) -> str | None:
     return None
 
 
-def caller_multiplies(part: Site) -> bool:
+def caller_multiplies(part: HookedModule) -> bool:
     """Whether the model's forward, called directly, runs products of its own between parts."""
     model = part.model()
     code = getattr(getattr(type(model), "forward", None), "__code__", None)
@@ -60,12 +62,12 @@ def caller_multiplies(part: Site) -> bool:
     return not RULES.keys().isdisjoint(set(code.co_names) - set(dir(model)))
 
 
-def trained_unseen(sites: list[Site]) -> bool:
+def trained_unseen(modules: list[HookedModule]) -> bool:
     """Whether a layer has a gradient although no part that holds it was ever called."""
-    if any(site.whole and site.called for site in sites):
+    if any(hooked.whole and hooked.called for hooked in modules):
         return False
-    called = {part for s in sites if s.called and (m := s.module()) for part in m.modules()}
-    models = {model for site in sites if (model := site.model()) is not None}
+    called = {part for s in modules if s.called and (m := s.module()) for part in m.modules()}
+    models = {model for hooked in modules if (model := hooked.model()) is not None}
     return any(
         parameter.grad is not None and module not in called
         for model in models

@@ -14,7 +14,7 @@ from otel_train.probe.compat import private
 _LOOKUPS = ("embedding", "embedding_bag")
 
 
-class _Mark(NamedTuple):
+class _Origin(NamedTuple):
     tensor: weakref.ref[Tensor]
     sources: frozenset[int]  # the ids of the parameters, if it is made from those alone
     # Inside a custom Function, such as a reentrant checkpoint, requires_grad does not spread.
@@ -25,7 +25,7 @@ class _Mark(NamedTuple):
 
 class Lineage:
     def __init__(self) -> None:
-        self._marks: dict[int, _Mark] = {}
+        self._origins: dict[int, _Origin] = {}
         # The ids of the parameters that have been seen to meet data, or to be looked up in.
         self.used: set[int] = set()
 
@@ -44,24 +44,24 @@ class Lineage:
         if is_weight or needs_grad or is_from_kernel:
             # Not a parameter itself: one that is weakly referred to cannot be swapped.
             for output in (t for t in tensors_among([result]) if not isinstance(t, nn.Parameter)):
-                self._marks[id(output)] = _Mark(
+                self._origins[id(output)] = _Origin(
                     weakref.ref(output),
                     sources if is_weight else frozenset(),
                     needs_grad and _holds_values(output),
                     is_from_kernel,
                 )
 
-    def _marks_of(self, tensor: Tensor) -> list[_Mark]:
+    def _origins_of(self, tensor: Tensor) -> list[_Origin]:
         """A subclass is wrapped around its data where no mode sees it, so that data is asked."""
         slots = (getattr(tensor, name, None) for name in getattr(type(tensor), "__slots__", ()))
         parts = [tensor, *tensors_among((*vars(tensor).values(), *slots))]
-        found = ((part, self._marks.get(id(part))) for part in parts)
-        return [mark for part, mark in found if mark is not None and mark.tensor() is part]
+        found = ((part, self._origins.get(id(part))) for part in parts)
+        return [origin for part, origin in found if origin is not None and origin.tensor() is part]
 
     def sources(self, tensor: Tensor) -> frozenset[int]:
         if isinstance(base := private.base_of(tensor), nn.Parameter):
             return frozenset([id(base)])
-        return next((mark.sources for mark in self._marks_of(tensor)), frozenset())
+        return next((origin.sources for origin in self._origins_of(tensor)), frozenset())
 
     def is_weight(self, tensor: Tensor) -> bool:
         return bool(self.sources(tensor))
@@ -75,10 +75,10 @@ class Lineage:
             return False
         if tensor.requires_grad:
             return True
-        return not torch.is_grad_enabled() and any(m.needs_grad for m in self._marks_of(tensor))
+        return not torch.is_grad_enabled() and any(o.needs_grad for o in self._origins_of(tensor))
 
     def is_from_kernel(self, tensor: Tensor) -> bool:
-        return any(mark.is_from_kernel for mark in self._marks_of(tensor))
+        return any(origin.is_from_kernel for origin in self._origins_of(tensor))
 
 
 def _holds_values(tensor: Tensor) -> bool:

@@ -10,7 +10,7 @@ from otel_train.probe.analysis import structure
 from otel_train.probe.analysis.batches import positional_names
 
 
-class Site:
+class HookedModule:
     """The model itself, or a part of it through which the script may bypass the model's hooks."""
 
     def __init__(

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from otel_train.probe.analysis import structure
+from otel_train.probe.analysis.hooked_module import HookedModule
 from otel_train.probe.analysis.ownership import ModelReference
-from otel_train.probe.analysis.site import Site
 from otel_train.probe.forwards.module_hooks import Callbacks, ModuleHooks, remove_strays
 
 
@@ -32,13 +32,13 @@ def _is_list(module: nn.Module) -> bool:
     )
 
 
-class Sites:
+class HookedModules:
     def __init__(self, callbacks: Callbacks) -> None:
-        self.all: list[Site] = []
+        self.all: list[HookedModule] = []
         self.is_on = False  # set by the patch that allows hooks on the model
         self._callbacks = callbacks
         self._models: list[tuple[ModelReference, bool]] = []
-        self._hooks: dict[Site, ModuleHooks] = {}
+        self._hooks: dict[HookedModule, ModuleHooks] = {}
         self._embeddings: list[ModuleHooks] = []
         # Depth must cost nothing, so most parts stay hooked only if the model is bypassed.
         self._hooks_layers = True
@@ -55,8 +55,8 @@ class Sites:
 
     def scan(self) -> None:
         """Hook the models as they are now. Hooks that are in place stay, so nothing recompiles."""
-        known = {id(site.module()): site for site in self.all}
-        sites: dict[int, Site] = {}
+        known = {id(hooked.module()): hooked for hooked in self.all}
+        modules: dict[int, HookedModule] = {}
         embeddings: dict[int, tuple[nn.Module, bool]] = {}
         for model, counts_batch in ((ref(), counts) for ref, counts in self._models):
             if model is None:
@@ -71,15 +71,15 @@ class Sites:
                 if whole or not isinstance(
                     module, torch.jit.ScriptModule | nn.TransformerEncoderLayer
                 ):
-                    site = known.get(id(module))
-                    if site is None or (whole and not site.whole):
-                        site = Site(module, model, whole=whole, counts_batch=counts_batch)
-                    site.describe(listed=listed)
-                    if whole or id(module) not in sites:
-                        sites[id(module)] = site
+                    hooked = known.get(id(module))
+                    if hooked is None or (whole and not hooked.whole):
+                        hooked = HookedModule(module, model, whole=whole, counts_batch=counts_batch)
+                    hooked.describe(listed=listed)
+                    if whole or id(module) not in modules:
+                        modules[id(module)] = hooked
         self._hook_embeddings(embeddings)
-        self.all = list(sites.values())
-        self._hook_sites()
+        self.all = list(modules.values())
+        self._hook_modules()
 
     def _hook_embeddings(self, wanted: dict[int, tuple[nn.Module, bool]]) -> None:
         kept = []
@@ -94,39 +94,41 @@ class Sites:
             for module, counts_batch in wanted.values()
         ]
 
-    def _hook_sites(self) -> None:
-        wanted = dict.fromkeys(site for site in self.all if self._hooks_layers or not site.may_rest)
-        for site, hooks in list(self._hooks.items()):
-            if site not in wanted or not hooks.are_in_place():
-                self._hooks.pop(site).remove()
-        for site in wanted:
-            if site not in self._hooks and (module := site.module()) is not None:
-                hooks = ModuleHooks(module, site, self._callbacks)
-                self._hooks[site] = hooks.around_forward(whole=site.whole)
+    def _hook_modules(self) -> None:
+        wanted = dict.fromkeys(
+            hooked for hooked in self.all if self._hooks_layers or not hooked.may_rest
+        )
+        for hooked, hooks in list(self._hooks.items()):
+            if hooked not in wanted or not hooks.are_in_place():
+                self._hooks.pop(hooked).remove()
+        for hooked in wanted:
+            if hooked not in self._hooks and (module := hooked.module()) is not None:
+                hooks = ModuleHooks(module, hooked, self._callbacks)
+                self._hooks[hooked] = hooks.around_forward(whole=hooked.whole)
 
     def repair(self) -> bool:
         """True if the hooks of a whole model or its embedding had been taken away."""
-        vital = [*self._embeddings, *(h for site, h in self._hooks.items() if site.whole)]
+        vital = [*self._embeddings, *(h for hooked, h in self._hooks.items() if hooked.whole)]
         if is_broken := any(h.module() is not None and not h.are_in_place() for h in vital):
             self.scan()
         return is_broken
 
-    def resting(self, module: nn.Module) -> Site | None:
-        """The module's site, if its hooks had come off. The model is bypassed, so they go back."""
-        site = next((site for site in self.all if site.module() is module), None)
-        if site is None or site in self._hooks or not site.is_plain_lookup:
+    def resting(self, module: nn.Module) -> HookedModule | None:
+        """Find a part whose hooks had come off. The model is bypassed, so they go back on."""
+        hooked = next((hooked for hooked in self.all if hooked.module() is module), None)
+        if hooked is None or hooked in self._hooks or not hooked.is_plain_lookup:
             return None
-        self.note_call(site)
-        return site
+        self.note_call(hooked)
+        return hooked
 
-    def note_call(self, site: Site) -> None:
+    def note_call(self, hooked: HookedModule) -> None:
         # A head that is called on its own, as for a chunked loss, says nothing of the layers.
-        self._is_bypassed |= not site.whole and (
-            site.has_embedding or not self.all[0].has_embedding
+        self._is_bypassed |= not hooked.whole and (
+            hooked.has_embedding or not self.all[0].has_embedding
         )
         if self._hooks_layers != self._is_bypassed:
             self._hooks_layers = self._is_bypassed
-            self._hook_sites()
+            self._hook_modules()
 
     def lift(self) -> ExitStack:
         """Take every hook off, until the result is closed."""
@@ -139,7 +141,7 @@ class Sites:
         for hooks in (*self._embeddings, *self._hooks.values()):
             hooks.remove()
         self._embeddings, self._hooks = [], {}
-        for site in self.all:
-            if site.whole and (module := site.module()) is not None:
+        for hooked in self.all:
+            if hooked.whole and (module := hooked.module()) is not None:
                 remove_strays(module)
         self._models = []

@@ -146,13 +146,13 @@ class Reporter:
     def begin_checkpoint(self, *_: Any) -> bool:
         return self._recorder.begin("checkpoint", hold=True)
 
-    def end_checkpoint(self, begun: bool | None, result: Any) -> None:
+    def end_checkpoint(self, begun: bool | None, result: Any, *, is_written: bool = True) -> None:
+        """`is_written` is False if the call leaves no whole checkpoint, as an async save does."""
         if begun is not None:
-            self._probe.end_phase("checkpoint", begun, result is not RAISED)
+            self._probe.end_phase("checkpoint", begun, is_written and result is not RAISED)
 
-    def end_unwritten(self, begun: bool | None, _: Any) -> None:
-        """For checkpoint time that leaves no whole checkpoint, as in staging an async save."""
-        self.end_checkpoint(begun, RAISED)
+    def end_unwritten(self, begun: bool | None, result: Any) -> None:
+        self.end_checkpoint(begun, result, is_written=False)
 
     def begin_data(self, *_: Any) -> bool:
         return self._probe.begin_data()

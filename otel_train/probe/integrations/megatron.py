@@ -122,13 +122,13 @@ def _before_nccl_dispatch(report: Reporter, *_: Any) -> None:
 
 def _after_save(report: Reporter, begun: bool | None, request: Any) -> None:
     """An asynchronous save gives a request, and has yet to be written."""
-    report.end_checkpoint(begun, None if request is None else RAISED)
+    report.end_checkpoint(begun, request, is_written=request is None)
 
 
 def _after_trainers_save(report: Reporter, begun: bool | None, result: Any) -> None:
     saves = sys.modules.get("megatron.training.async_utils")
     is_written = saves is None or saves.is_empty_async_queue()
-    report.end_checkpoint(begun, result if is_written else RAISED)
+    report.end_checkpoint(begun, result, is_written=is_written)
 
 
 def _before_finalizing(report: Reporter, args: Args, kwargs: Kwargs) -> bool | None:
@@ -136,7 +136,7 @@ def _before_finalizing(report: Reporter, args: Args, kwargs: Kwargs) -> bool | N
 
 
 def _after_finalizing(report: Reporter, begun: bool | None, finalized: Any) -> None:
-    report.end_checkpoint(begun, finalized or RAISED)
+    report.end_checkpoint(begun, finalized, is_written=bool(finalized))
 
 
 def _before_print(report: Reporter, args: Args, kwargs: Kwargs) -> None:

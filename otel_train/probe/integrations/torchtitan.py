@@ -11,7 +11,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from otel_train.core.patches import RAISED, Args, Kwargs, Patch, Wrap, argument
+from otel_train.core.patches import Args, Kwargs, Patch, Wrap, argument
 from otel_train.core.versions import Versions
 from otel_train.probe.library import Library, Trainer
 from otel_train.probe.reporter import Reporter, evaluator, loader, saver, trainer_loop
@@ -59,7 +59,7 @@ def _after_save(report: Reporter, saving: tuple[bool, Any] | None, result: Any) 
     if saving is not None:
         begun, manager = saving
         is_written = (future := getattr(manager, "save_future", None)) is None or future.done()
-        report.end_checkpoint(begun, result if is_written else RAISED)
+        report.end_checkpoint(begun, result, is_written=is_written)
 
 
 def _before_wait(future: str, report: Reporter, args: Args, kwargs: Kwargs) -> bool | None:

@@ -5,16 +5,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from otel_train.core.patches import Patch
 from otel_train.core.plugins import declared_in
 from otel_train.core.versions import Versions
-
-if TYPE_CHECKING:
-    from otel_train.probe.analysis.layout.evidence import Evidence
+from otel_train.probe.analysis.layout.evidence import Evidence
 
 UNKNOWN_DTYPE = "unknown"
 

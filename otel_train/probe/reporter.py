@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -13,10 +13,8 @@ from otel_train.core.failures import failure_of
 from otel_train.core.outcomes import state_after
 from otel_train.core.patches import RAISED, Wrap
 from otel_train.core.work import Count, Precision
+from otel_train.probe.probe import Probe
 from otel_train.probe.values import Values
-
-if TYPE_CHECKING:
-    from otel_train.probe.probe import Probe
 
 
 class Reporter:

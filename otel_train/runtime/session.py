@@ -32,7 +32,7 @@ _LAST_VALUES_SECONDS = 1.0
 def read_model(model: Any) -> list[nn.Module]:
     """`instrument`'s first argument as a list of modules."""
     given = list(model) if isinstance(model, list | tuple) else [model]
-    modules = [m.submod if structure.is_a(m, "_PipelineStageBase") else m for m in given]
+    modules = [m.submod if structure.is_a(m, private.PIPELINE_STAGE) else m for m in given]
     for module in modules or [model]:
         if not isinstance(module, nn.Module):
             kind = (

@@ -29,7 +29,7 @@ def autocast_around(module: nn.Module) -> torch.dtype | None:
     while (function := getattr(function, "__func__", function)) is not None:
         held = inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
         for value in held.values():
-            if isinstance(value, torch.autocast) and getattr(value, "_enabled", True):
+            if isinstance(value, torch.autocast) and private.autocast_is_enabled(value):
                 dtype: torch.dtype = value.fast_dtype
                 return dtype
         function = getattr(function, "__wrapped__", None)

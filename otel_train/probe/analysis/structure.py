@@ -15,13 +15,6 @@ from torch import nn
 from otel_train.probe.compat import private, sharding, stack
 from otel_train.probe.library import declared, declared_names
 
-# torch's wrappers that add nothing to the model's own work, and the attribute that holds the model.
-_TORCH_WRAPPERS = {
-    "OptimizedModule": "_orig_mod",
-    "DistributedDataParallel": "module",
-    "FullyShardedDataParallel": "_fsdp_wrapped_module",
-    "ActivationWrapper": "_checkpoint_wrapped_module",
-}
 _NOT_TOKENS = re.compile(
     r"pos|wpe|pe$|type|segment|relative|rel_|bias|class|label|time|patch", re.I
 )
@@ -55,7 +48,7 @@ def is_a(value: object, *class_names: str) -> bool:
 
 @functools.cache
 def _wrappers() -> dict[str, str]:
-    return dict(ChainMap(_TORCH_WRAPPERS, *declared("wrappers")))
+    return dict(ChainMap(private.WRAPPERS, *declared("wrappers")))
 
 
 def inside(module: nn.Module) -> nn.Module | None:
@@ -77,7 +70,7 @@ def original_class(module: nn.Module) -> type[nn.Module]:
     return next(
         cls
         for cls in type(module).__mro__
-        if issubclass(cls, nn.Module) and not hasattr(cls, "_get_fsdp_state")
+        if issubclass(cls, nn.Module) and not private.is_fsdp2_class(cls)
     )
 
 

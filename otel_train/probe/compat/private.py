@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -61,6 +61,19 @@ HOOK_TABLES = (
     "_forward_hooks_with_kwargs",
     "_forward_hooks_always_called",
 )
+# torch's wrappers that add nothing to the model's own work, and the attribute that holds the model.
+WRAPPERS = {
+    "OptimizedModule": "_orig_mod",
+    "DistributedDataParallel": "module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+}
+COMPILED_CALL = "_compiled_call_impl"  # the attribute that Module.compile sets
+FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
+FLEX_WRAPPER = "_flex_attention_hop_wrapper"  # compiled by flex_attention, if the script has not
+MESH_ATTRIBUTES = ("device_mesh", "_device_mesh")  # where a wrapper may keep its mesh
+PACK_OPERATOR = "_pack_padded_sequence"
+PIPELINE_STAGE = "_PipelineStageBase"
 
 
 def in_backward() -> bool:
@@ -235,8 +248,30 @@ def child_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def is_built(module: torch.nn.Module) -> bool:
+    """False until `Module.__init__` has made its tables."""
+    return "_modules" in vars(module)
+
+
+def autocast_is_enabled(autocast: torch.autocast) -> bool:
+    return bool(getattr(autocast, "_enabled", True))
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Its indices and values. The public way refuses a tensor that is not coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def norm_of_each(tensors: list[torch.Tensor], dtype: torch.dtype) -> Sequence[torch.Tensor]:
+    return torch._foreach_norm(tensors, 2, dtype=dtype)
+
+
+def add_to_each(targets: Sequence[torch.Tensor], terms: list[torch.Tensor]) -> None:
+    torch._foreach_add_(list(targets), terms)
+
+
 def is_compiled_in_place(module: torch.nn.Module) -> bool:
-    return getattr(module, "_compiled_call_impl", None) is not None
+    return getattr(module, COMPILED_CALL, None) is not None
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -271,9 +306,29 @@ def process_groups() -> list[Any]:
     return list(getattr(torch.distributed.distributed_c10d._world, "pg_map", ()))
 
 
+def is_fsdp2_class(cls: type) -> bool:
+    """Whether it is the subclass that `fully_shard` gives a module."""
+    return hasattr(cls, "_get_fsdp_state")
+
+
+def inter_node_group(fsdp: torch.nn.Module) -> Any:
+    """The group over which an FSDP1 wrapper with hybrid sharding replicates, or None."""
+    return vars(fsdp).get("_inter_node_pg")
+
+
+def ddp_beside(module: torch.nn.Module) -> Any:
+    """The DDP that the composable `replicate` keeps beside a module, or None."""
+    for value in vars(module).values():
+        if isinstance(value, dict) and type(value).__name__ == "OrderedDict":
+            for state in value.values():
+                if any(cls.__name__ == "_ReplicateState" for cls in type(state).__mro__):
+                    return getattr(state, "_ddp", None)
+    return None
+
+
 def fsdp2_groups(module: torch.nn.Module) -> list[Any]:
     """The parameter groups that `fully_shard` made for this very module."""
-    if not hasattr(type(module), "_get_fsdp_state"):
+    if not is_fsdp2_class(type(module)):
         return []
     state = module._get_fsdp_state()  # type: ignore[operator]
     groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
@@ -352,7 +407,7 @@ def sequence_shards(model: torch.nn.Module) -> int:
 
 def fsdp_parameter_dtype(module: Any) -> torch.dtype | None:
     """What FSDP's mixed precision casts this module's parameters to, if it is a unit of FSDP's."""
-    if hasattr(type(module), "_get_fsdp_state"):
+    if is_fsdp2_class(type(module)):
         policy = getattr(module._get_fsdp_state(), "_mp_policy", None)
     else:
         policy = vars(module).get("mixed_precision")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from otel_train.probe.compat import sharding
+from otel_train.probe.compat import private, sharding
 
 _MAX_DEPTH = 4
 # Where DeepSpeed and bitsandbytes keep the rest of a parameter, and Megatron its gradient.
@@ -83,7 +83,7 @@ def _plain_tensors(values: Iterable[Any], depth: int) -> Iterator[Tensor]:
         elif hasattr(value, "__tensor_flatten__"):  # a DTensor, or a quantized tensor
             inner = [getattr(value, name) for name in value.__tensor_flatten__()[0]]
         elif value.is_sparse:
-            inner = value._indices(), value._values()
+            inner = private.sparse_parts(value)
         elif value.layout is torch.strided and not nn.parameter.is_lazy(value):
             yield value
         if inner and depth:

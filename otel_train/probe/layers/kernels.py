@@ -8,6 +8,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from otel_train.probe.compat import private
+
 # The checksum's buffer is this many times smaller than the weights, and takes a kernel for each.
 PASSES = 160
 _INTEGERS = {1: torch.uint8, 2: torch.int16}
@@ -34,8 +36,8 @@ def norms(tensors: list[Tensor]) -> Iterator[tuple[list[int], Tensor]]:
             groups[tensor.device, tensor.dtype] += [(index, piece) for piece in pieces]
     for (_, dtype), group in groups.items():
         wide = torch.promote_types(dtype, torch.float32)
-        found = torch._foreach_norm([piece for _, piece in group], 2, dtype=wide)
-        yield [index for index, _ in group], torch.stack(found).float()
+        found = private.norm_of_each([piece for _, piece in group], wide)
+        yield [index for index, _ in group], torch.stack(list(found)).float()
 
 
 def checksums(tensors: list[Tensor]) -> Iterator[Tensor]:
@@ -50,7 +52,7 @@ def checksums(tensors: list[Tensor]) -> Iterator[Tensor]:
         sums = torch.zeros(length, dtype=dtype, device=device)
         for pieces in _passes(group, length):
             sizes = [piece.numel() for piece in pieces]
-            torch._foreach_add_(sums[: sum(sizes)].split_with_sizes(sizes), pieces)
+            private.add_to_each(sums[: sum(sizes)].split_with_sizes(sizes), pieces)
         # In their own dtype, since a wider sum would first copy them.
         yield sums.view(torch.int32).sum(dtype=torch.int32)
 

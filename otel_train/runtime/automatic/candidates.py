@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from otel_train.probe.analysis import structure
-from otel_train.probe.compat import stack
+from otel_train.probe.compat import private, stack
 
 _LOSS = re.compile(r"Loss(?![a-z])|Criterion|Objective")
 
@@ -38,10 +38,7 @@ def _live_modules() -> list[nn.Module]:
     if gc.get_freeze_count():
         for frame in stack.frames():
             objects += (*frame.f_locals.values(), *frame.f_globals.values())
-    # A module that is still being built has no tables yet.
-    modules = {
-        id(m): m for m in objects if issubclass(type(m), nn.Module) and "_modules" in vars(m)
-    }
+    modules = {id(m): m for m in objects if issubclass(type(m), nn.Module) and private.is_built(m)}
     return list(modules.values())
 
 

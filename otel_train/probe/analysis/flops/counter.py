@@ -182,7 +182,7 @@ class Counter(TorchFunctionMode):
         self._lineage.use([*given, *(p for module in modules for p in module.parameters())])
 
     def _note_reads(self, name: str, args: Args, inputs: list[Tensor]) -> None:
-        self.packs_sequences |= name == "_pack_padded_sequence"
+        self.packs_sequences |= name == private.PACK_OPERATOR
         self._has_drawn |= name.startswith(("rand", "bernoulli"))
         self.reads_data |= (
             bool(_READS_DATA.fullmatch(name))

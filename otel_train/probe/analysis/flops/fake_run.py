@@ -32,7 +32,7 @@ from otel_train.probe.library import declared_names
 
 _MAX_DEPTH = 4
 # A patch of forward closes over the live module.
-_DROPPED = ("forward", "_compiled_call_impl")
+_DROPPED = ("forward", private.COMPILED_CALL)
 _DTYPE_ERROR = re.compile(r"dtype|scalar type|same type|should be the same", re.I)
 _DRAWS = "it makes random choices in Python, so its work may change from call to call"
 
@@ -151,7 +151,7 @@ def _undisturbed(roots: Iterable[Any]) -> Iterator[None]:
         stack.callback(torch.set_rng_state, torch.get_rng_state())
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
-        fake_log = logging.getLogger("torch._subclasses.fake_tensor")
+        fake_log = logging.getLogger(private.FAKE_TENSOR_LOGGER)
         stack.callback(setattr, fake_log, "disabled", fake_log.disabled)
         fake_log.disabled = True
         if hasattr(torch.compiler, "set_stance"):

@@ -19,6 +19,7 @@ from otel_train.probe.analysis import structure
 from otel_train.probe.analysis.batches import Inputs
 from otel_train.probe.analysis.flops import experts
 from otel_train.probe.analysis.structure import Weight, is_from_a_known_library, sliding_window
+from otel_train.probe.compat import private
 from otel_train.probe.library import declared
 
 _ATTENTION = re.compile(r"Attention|Attn|MLA$")
@@ -33,7 +34,7 @@ _LOOPS = re.compile(r"(^|_)(loops|cycles|passes|repeats|recursions|ut_steps)$")
 _SKIPS = re.compile(r"layer_?drop$")
 _SHORTENS = re.compile(r"window|flex|block_mask")
 _HEAD = re.compile(r"lm_head|output|output_layer|embed_out|head|unembed\w*")
-_SKIPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer")
+_SKIPPED = {*private.WRAPPERS.values(), "base_layer"} - {"module"}
 
 
 class _Node(NamedTuple):

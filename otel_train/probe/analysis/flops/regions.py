@@ -9,9 +9,9 @@ from torch import nn
 
 from otel_train.core.patches import Args, Kwargs
 from otel_train.probe.analysis.batches import Blank, map_tensors
+from otel_train.probe.compat import private
 
-# torch's own flex_attention compiles the second, if the script has not compiled the first.
-_FLEX = ("flex_attention", "_flex_attention_hop_wrapper")
+_FLEX = ("flex_attention", private.FLEX_WRAPPER)
 
 
 class Region(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from torch import nn
 
@@ -11,11 +12,12 @@ from otel_train.core import launch
 from otel_train.core.facts import FactSheet
 from otel_train.core.faults import Faults
 from otel_train.core.records import Layout
-from otel_train.probe.analysis.layout import evidence as gather
 from otel_train.probe.analysis.layout import meshes
 from otel_train.probe.analysis.layout.evidence import Evidence
 from otel_train.probe.analysis.layout.given import misfit
 from otel_train.probe.analysis.layout.solve import solve
+from otel_train.probe.analysis.structure import is_a
+from otel_train.probe.compat import private
 from otel_train.probe.library import declared
 
 
@@ -99,8 +101,8 @@ class Discovery:
                 provide(evidence)
             for from_library in declared("layout"):
                 from_library(evidence, self._modules())
-            gather.from_modules(evidence, self._modules())
-            gather.from_group_names(evidence)
+            _from_modules(evidence, self._modules())
+            _from_group_names(evidence)
         self.pipeline_groups = {frozenset(group) for group in evidence.roles["pp"]}
         for group in self.pipeline_groups:
             self._facts.learn(pipeline_span=max(group) - min(group))
@@ -109,3 +111,53 @@ class Discovery:
         if self._given is not None:
             return misfit(self._given, world_size) or self._given, evidence
         return solve(evidence, rank, world_size), evidence
+
+
+def _from_modules(evidence: Evidence, modules: list[nn.Module]) -> None:
+    """`modules` are the model and whatever wraps it."""
+    found: dict[int, Any] = {}
+    sharded: dict[int, Any] = {}
+    for module in (part for outer in modules for part in outer.modules()):
+        _from_wrapper(evidence, module, found)
+        for parameter in private.parameter_table(module).values():
+            if (mesh := getattr(parameter, "device_mesh", None)) is not None:
+                found[id(mesh)] = sharded[id(mesh)] = mesh
+    roots = {id(root): root for root in map(private.root_mesh, found.values())}
+    for mesh in {**found, **roots}.values():
+        for name, group in meshes.axes_of(mesh):
+            evidence.add_named(name, group)
+            evidence.add_source("mesh")
+    # Whatever its name, an axis that holds parameters and reduces no gradient is tensor parallel.
+    evidence.holds_parameters |= bool(sharded)
+    for mesh in sharded.values():
+        for name, group in meshes.axes_of(mesh):
+            if meshes.role_of(name) is None and not name.startswith("e"):
+                evidence.roles["tp"].append(group)
+
+
+def _from_wrapper(evidence: Evidence, module: Any, found: dict[int, Any]) -> None:
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        evidence.add_reducing("ddp", [meshes.ranks_of(module.process_group)])
+    elif is_a(module, "FullyShardedDataParallel"):
+        groups = [private.inter_node_group(module), module.process_group]
+        evidence.add_reducing("fsdp", [meshes.ranks_of(group) for group in groups if group])
+    elif (state := private.ddp_beside(module)) is not None:
+        _from_wrapper(evidence, state, found)
+    for name in private.MESH_ATTRIBUTES:
+        if is_a(mesh := vars(module).get(name), "DeviceMesh"):
+            found[id(mesh)] = mesh
+    for group in private.fsdp2_groups(module):
+        mesh = group.mesh_info.mesh
+        found[id(mesh)] = mesh
+        evidence.add_reducing("fsdp2", [ranks for _, ranks in meshes.axes_of(mesh)])
+        factor = getattr(group, "gradient_divide_factor", None)
+        evidence.summed |= factor == 1 and mesh.size() > 1
+
+
+def _from_group_names(evidence: Evidence) -> None:
+    """A mesh names its groups, which shows axes that no parameter lies on."""
+    for group in reversed(private.process_groups()):
+        description = getattr(group, "group_desc", "") or ""
+        if description.startswith("mesh_") and description != "mesh_default":
+            evidence.add_named(description.removeprefix("mesh_"), meshes.ranks_of(group))
+            evidence.add_source("mesh")

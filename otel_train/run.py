@@ -59,7 +59,7 @@ class Run:
         self._settings = settings
         self._monitor = Monitor(self._identity, session, settings, faults, _close_first)
         self._exit_watch = ending.ExitWatch(
-            lambda: session.probe.updates, self._foresee, _end_at_once
+            lambda: session.probe.clock.updates, self._foresee, _end_at_once
         )
         self._watches_exit = False
         self._history = History()
@@ -68,7 +68,7 @@ class Run:
         guard = session.probe.patcher.guard
         self._log = guard(session.values.log, "values")
         self._record = guard(session.values.record, "values")
-        self._step = guard(session.step_by_hand)
+        self._step = guard(session.probe.clock.step_by_hand)
         self._hold = guard(session.begin_phase)
         self._release = guard(session.probe.end_phase)
         self._begin_wait = guard(session.probe.begin_data)
@@ -78,7 +78,7 @@ class Run:
 
     def log(self, values: Mapping[str, float | Tensor], step: int | None = None) -> None:
         """Publish custom scalars. Tensors are read late, without a sync."""
-        if not self._session.post("log", values, step):
+        if not self._session.post_log(values, step):
             self._log(values, step)
 
     def record(
@@ -91,12 +91,12 @@ class Run:
     ) -> None:
         """Replace what was captured for the step in progress, as this rank saw it."""
         values = {"loss": loss, "tokens": tokens, "samples": samples, "grad_norm": grad_norm}
-        if not self._session.post("record", values):
+        if not self._session.post_record(values):
             self._record(values)
 
     def step(self) -> None:
         """End a step. From the first call on, optimizers no longer end steps."""
-        if not self._session.post("step", {}):
+        if not self._session.post_step():
             self._step()
 
     @contextmanager
@@ -196,7 +196,7 @@ class Run:
 
     @property
     def _provisional(self) -> bool:
-        return self._automatic and not self._session.probe.updates
+        return self._automatic and not self._session.probe.clock.updates
 
     def _withdraw(self) -> None:
         """End the run as if it had never begun."""

@@ -1,6 +1,7 @@
 """The import rules that docs/architecture.md gives."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -12,22 +13,66 @@ from tests.support.processes import ROOT
 PACKAGE = ROOT / "otel_train"
 STAGES = ("probe", "interpret", "sources", "aggregate", "incidents", "export", "runlog")
 JOINERS = ("runtime", "cli", "demo")
+PYTHONS_OWN = {"_asdict", "_fields", "_getframe", "_replace"}
+
+
+def imports_in(text):
+    found = set()
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, ast.unparse(node)
+            found |= {f"{node.module}.{alias.name}" for alias in node.names}
+    return found
 
 
 def imports(folder):
-    found = set()
-    for path in folder.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                found |= {alias.name for alias in node.names}
-            elif isinstance(node, ast.ImportFrom):
-                assert not node.level, path
-                found |= {f"{node.module}.{alias.name}" for alias in node.names}
-    return found
+    return {name for path in folder.rglob("*.py") for name in imports_in(path.read_text())}
 
 
 def under(names, *packages):
     return {name for name in names if f"{name}.".startswith(tuple(f"{p}." for p in packages))}
+
+
+def sources():
+    """The text of each of our modules, by its name."""
+    paths = {path.relative_to(ROOT).with_suffix(""): path for path in PACKAGE.rglob("*.py")}
+    return {
+        ".".join(name.parts).removesuffix(".__init__"): path.read_text()
+        for name, path in paths.items()
+    }
+
+
+def import_cycle(modules):
+    """Some modules that import each other, be it inside a function or under TYPE_CHECKING."""
+    graph = {}
+    for name, text in modules.items():
+        found = (each if each in modules else each.rpartition(".")[0] for each in imports_in(text))
+        graph[name] = set(found) & modules.keys()
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return set(error.args[1])
+    return None
+
+
+def private_names(text):
+    """The private attributes of other objects that it uses, imports or spells out as a string."""
+    tree = ast.parse(text)
+    nodes = list(ast.walk(tree))
+    # Only the pieces of an f-string, and the names of its own slots, are no names of others'.
+    holders = [n for n in nodes if isinstance(n, ast.JoinedStr)]
+    holders += [n for n in nodes if isinstance(n, ast.Assign) and "__slots__" in ast.unparse(n)]
+    exempt = {part for holder in holders for part in ast.walk(holder)}
+    paths = list(imports_in(text))
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls"):
+            paths.append(node.attr)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in exempt:
+            paths += re.findall(r"^[\w.]+$", node.value)
+    names = {name for path in paths for name in path.split(".")}
+    return {name for name in names if re.match(r"_[A-Za-z]", name)} - PYTHONS_OWN
 
 
 def test_every_folder_has_its_place():
@@ -66,6 +111,55 @@ def test_an_integration_is_given_none_of_our_internals_and_imports_no_library():
     ours = [f"otel_train.probe.{name}" for name in allowed]
     ours += ["otel_train.core.patches", "otel_train.core.versions"]
     assert imported == under(imported, "torch", *ours, *sys.stdlib_module_names)
+
+
+def test_no_modules_import_each_other():
+    assert import_cycle(sources()) is None
+
+
+@pytest.mark.parametrize(
+    "way_back",
+    [
+        "import p.a",
+        "from p import a",
+        "if TYPE_CHECKING:\n    from p.a import A",
+        "def late():\n    from p.a import A",
+    ],
+)
+def test_a_cycle_is_found_wherever_it_hides(way_back):
+    modules = {"p": "", "p.a": "from p.b import B", "p.b": "from p import c", "p.c": "import os"}
+    assert import_cycle(modules) is None
+    assert import_cycle(modules | {"p.c": way_back}) == {"p.a", "p.b", "p.c"}
+
+
+def test_torchs_private_names_are_only_in_compat_and_the_patches():
+    modules = sources()
+    allowed = [f"otel_train.probe.{folder}" for folder in ("compat", "hooks", "integrations")]
+    # Outside the probe, our classes use each other's private names.
+    joiners = under(modules, *(f"otel_train.{folder}" for folder in JOINERS), "otel_train.run")
+    ours = {n for name in joiners for n in re.findall(r"(?:self\.|def )(_\w+)", modules[name])}
+    found = {}
+    for name in modules.keys() - under(modules, *allowed):
+        if name.startswith("otel_train.probe"):
+            found[name] = private_names(modules[name])
+        elif under(imports_in(modules[name]), "torch"):
+            found[name] = private_names(modules[name]) - ours
+    assert {name: names for name, names in found.items() if names} == {}
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "import torch._dynamo",
+        "from torch import _dynamo",
+        "torch._dynamo.reset()",
+        "self.module._dynamo",
+        "getattr(module, '_dynamo', None)",
+        "sys.modules['torch._dynamo.config']",
+    ],
+)
+def test_a_private_name_is_found_however_it_is_used(use):
+    assert private_names(f"self._own = sys._getframe().__class__\n{use}") == {"_dynamo"}
 
 
 def test_the_probe_swallows_no_exception_of_the_scripts_and_runs_no_code_as_objects_die():

@@ -41,24 +41,28 @@ UNSCALE = "unscale"  # a gradient scaler takes its scale off the gradients
 LAYERS = "layers"  # a LayerSample, which replaces any earlier one of the step
 ZERO_GRAD = "zero grad"  # whether it covers the model, and whether an optimizer did it
 
-# The update.
-OPTIMIZER_BEGIN = "optimizer begin"  # the optimizer's id
+# The update. An Update is given only with the step that it belongs to.
+OPTIMIZER_BEGIN = "optimizer begin"
 CLOSURE_END = "closure end"
-OPTIMIZER_END = "optimizer end"  # an Update, or None if the optimizer raised
+OPTIMIZER_END = "optimizer end"  # an Update or None
+UPDATE = "update"  # an Update that has no time of its own
+LATER_UPDATE = "later update"  # the Update of an optimizer whose step another one has ended
 FOREIGN_UPDATE = "foreign update"  # another model's optimizer has stepped
-TRAINER_STEP_BEGIN = "trainer step begin"
-TRAINER_STEP_END = "trainer step end"  # whether it completed, and whether it skipped the update
+FOREIGN_TRAINER_STEP = "foreign trainer step"  # a trainer has stepped another model
+
+# What the step clock has decided.
+STEP_END = "step end"  # the step's number in this process
+STEP_CONFIRMED = "step confirmed"  # the first run.step() is for a step that has already ended
+# A Scalar: the global step at step 0. And whether it holds for the step that has last ended.
+STEP_OFFSET = "step offset"
+DEFERRED = "deferred"  # only in a graph's capture: a function to call at each replay, and arguments
 
 # What the script or its trainer says.
-STEP = "step"
 RECORD = "record"  # Scalars by the name of the figure that each replaces
 LOG = "log"  # Scalars by name, and the step that they belong to or None
 TRAINER_METRICS = "trainer metrics"  # Scalars by name
-RESUME = "resume"  # the global step
-TRAINER_BEGIN = "trainer begin"  # a TrainerProgress
+TRAINER_BEGIN = "trainer begin"  # a Scalar: the global step that it trains up to
 TRAINER_END = "trainer end"  # it has returned
-# A Scalar: the steps that an optimizer's state had behind it, or None if it has not counted them.
-EARLIER_STEPS = "earlier steps"
 
 # Keys of a NORM: the whole model's, and one that was computed but not yet used to clip.
 WHOLE_MODEL = "whole model"
@@ -159,20 +163,5 @@ Activity = str | Forward
 class Update(NamedTuple):
     """One call of an optimizer of ours, or one that a gradient scaler left out."""
 
-    optimizer: int  # its id
     learning_rates: Mapping[str, Scalar]
     skipped: Scalar = None
-    in_backward: bool = False
-    # It ran in compiled code, so no OPTIMIZER_BEGIN came before it.
-    compiled: bool = False
-    # Why its rates are None, as a clause that names the optimizer.
-    why_no_rate: str | None = None
-
-
-class TrainerProgress(NamedTuple):
-    """Where a trainer says that it is, by its own count of steps."""
-
-    steps_done: int
-    total_steps: int | None
-    # False where the script has given the global step itself.
-    sets_step: bool

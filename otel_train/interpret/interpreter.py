@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 
-from otel_train.core.events import EARLIER_STEPS, Event, Forward, Late, value_of
+from otel_train.core.events import STEP_OFFSET, Event, Forward, Late, value_of
 from otel_train.core.facts import FactSheet
 from otel_train.core.faults import Faults
 from otel_train.core.records import (
@@ -70,22 +70,20 @@ class Interpreter:
         self._cut_off: Split | None = None
         self._timed = True
 
-    def read_events(self, *, final: bool = False) -> bool:
-        """False if some must wait for a value from the device."""
+    def _read_events(self, *, final: bool) -> None:
         queue, handlers = self._queue, self.steps.handlers
         for _ in range(len(queue)):
             kind, at, value = event = queue.popleft()
-            if kind == EARLIER_STEPS and not final and self._is_on_its_way(value):
+            if kind == STEP_OFFSET and not final and self._is_on_its_way(value[0]):
                 queue.appendleft(event)  # every later step is numbered from it
-                return False
+                return
             handlers[kind](at, value)
-        return True
 
     def records(
         self, now: float, *, patient: bool = False, final: bool = False
     ) -> Iterator[Record]:
         """With `final`, whatever the device has yet to finish is given without its time."""
-        self.read_events(final=final)
+        self._read_events(final=final)
         ended, ooms = self.steps.ended, self.steps.ooms
         while ooms:
             yield ooms.popleft()

@@ -1,8 +1,7 @@
-"""Decides where steps end, and what belongs to each, in the order in which the host ran them."""
+"""Gathers what belongs to each step, in the order in which the host ran it."""
 
 from __future__ import annotations
 
-import math
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import partial
@@ -15,7 +14,6 @@ from otel_train.core.events import (
     Scalar,
     Terms,
     Time,
-    TrainerProgress,
     Update,
     value_of,
 )
@@ -28,9 +26,16 @@ from otel_train.interpret.cells import Cells
 from otel_train.interpret.custom import CustomNames
 from otel_train.interpret.pending import Pending, PendingScalars, PendingStep, host_time
 from otel_train.interpret.spans import Spans
-from otel_train.interpret.trainers import TrainerCount
 
 MAX_STRETCHES = 1024
+_LOST_OFFSET = (
+    "No resumed step: the optimizer's count of its steps did not arrive from the device. "
+    "Pass start_step=."
+)
+_AMBIGUOUS_NORM = (
+    "No gradient norm: it cannot be told how much of the loss scale is in it. Take it after "
+    "GradScaler.unscale_ of every optimizer, or call run.record(grad_norm=...)."
+)
 
 Handler = Callable[[Any, Any], None]
 
@@ -54,11 +59,9 @@ class StepAssembler:
         self.cells = Cells()
         self.backwards = 0  # that have reached the model
         self._custom_names = CustomNames()
-        self._trainer = TrainerCount(facts)
-        self._trainer_ended_at = math.inf  # on the host
-        # The script or a trainer has given the global step, or an optimizer has a count of it.
-        self._step_is_given = self._step_is_counted = False
-        self._has_uncounted_steps = False
+        self._given_target = facts.current.target_steps  # by the script
+        self._has_trainer = False
+        self._trainer_ended_at: float | None = None  # on the host, until training goes on
         self._last: PendingStep | None = None
         self._spans = Spans()
         self._waits = 0
@@ -67,13 +70,8 @@ class StepAssembler:
         # True while backward is called on a loss that is counted elsewhere: in a closure's first
         # evaluation, or in the total of a chunked loss.
         self._loss_is_repeated = False
-        self._by_hand = False
-        self._trainer_steps = 0  # how many of a trainer's own step methods are running
-        self._optimizer: int | None = None  # the one that is running
-        self._updated_in_backward = False
-        # The optimizers that have taken part in the last step, and the groups that they hold.
-        self._round: set[int] = set()
-        self._groups: Collection[str] = ()
+        self._is_in_optimizer = False
+        self._groups: Collection[str] = ()  # whose rates the last step has
         self.handlers: dict[str, Handler] = {
             events.ENTER: self._enter,
             events.HOLD: self._hold,
@@ -103,17 +101,18 @@ class StepAssembler:
             events.OPTIMIZER_BEGIN: self._begin_optimizer,
             events.CLOSURE_END: self._end_closure,
             events.OPTIMIZER_END: self._end_optimizer,
+            events.UPDATE: self._update,
+            events.LATER_UPDATE: self._later_update,
             events.FOREIGN_UPDATE: self._foreign_update,
-            events.TRAINER_STEP_BEGIN: self._begin_trainer_step,
-            events.TRAINER_STEP_END: self._end_trainer_step,
-            events.STEP: self._step_by_hand,
+            events.FOREIGN_TRAINER_STEP: self._foreign_trainer_step,
+            events.STEP_END: self._end_step,
+            events.STEP_CONFIRMED: self._confirm_step,
+            events.STEP_OFFSET: self._step_offset,
             events.RECORD: self._record,
             events.LOG: self._log,
             events.TRAINER_METRICS: self._trainer_metrics,
-            events.RESUME: self._resume,
             events.TRAINER_BEGIN: self._begin_trainer,
             events.TRAINER_END: self._end_trainer,
-            events.EARLIER_STEPS: self._earlier_steps,
         }
 
     @property
@@ -157,7 +156,6 @@ class StepAssembler:
     def _enter(self, at: Time | None, activity: Activity) -> None:
         if not isinstance(activity, str):
             self._spans.drop_passes()
-            self._trainer_steps = 0
             self.cells.has_trained |= activity.training and activity.grad
         self._spans.enter(activity)
         self._mark(at)
@@ -251,8 +249,6 @@ class StepAssembler:
                     loss.discard()
                 loss.guessed = not self._ever_saw_gradients
                 loss.add(terms)
-            if self._updated_in_backward and not self._by_hand and "backward" not in self._spans:
-                self._end_step()
         elif not self._step_has_gradients:
             loss.scale = None  # it was another model's
 
@@ -281,63 +277,41 @@ class StepAssembler:
 
     def _zero_grad(self, at: None, zeroed: tuple[bool, bool]) -> None:
         loss, (covers_model, by_optimizer) = self.step.loss, zeroed
-        if self._by_hand or self._trainer_steps or not loss.terms:
+        if not loss.terms:
             return
-        if self._optimizer is None:
+        if not self._is_in_optimizer:
             loss.zeroed |= covers_model
         elif covers_model or by_optimizer:
             self._loss_is_repeated = True
 
     # The update.
 
-    def _begin_optimizer(self, at: Time | None, optimizer: int) -> None:
-        if self._optimizer is None:  # or one step() is calling another
+    def _begin_optimizer(self, at: Time | None, _: None) -> None:
+        if not self._is_in_optimizer:  # or one step() is calling another
             self._enter(at, "optimizer")
-        self._optimizer, self._loss_is_repeated = optimizer, False
+        self._is_in_optimizer, self._loss_is_repeated = True, False
 
     def _end_closure(self, at: None, _: None) -> None:
-        self._loss_is_repeated = self._optimizer is not None
+        self._loss_is_repeated = self._is_in_optimizer
 
     def _end_optimizer(self, at: Time | None, update: Update | None) -> None:
-        if update is not None and update.why_no_rate is not None:
-            advice = 'If you know the rate, publish it with run.log({"lr": ...}).'
-            self._faults.unknown(
-                "learning rate", f"No learning rate: {update.why_no_rate}. {advice}"
-            )
-        if update is not None and update.in_backward:
-            self._updated_in_backward = True
-            self._add_update(update)
-            return
-        began, self._optimizer, self._loss_is_repeated = self._optimizer, None, False
-        if began is not None:
+        if self._is_in_optimizer:
             self._spans.leave("optimizer")
+        self._is_in_optimizer = self._loss_is_repeated = False
         self._mark(at)
-        if update is None:
-            return
-        # With no backward to go by, a step begins where an optimizer comes round again. The hooks
-        # fire twice where one step() calls its parent's, but only the first has a beginning.
-        has_begun = update.compiled or began == update.optimizer
-        is_again = has_begun and (update.optimizer in self._round or not self._round)
-        if self._by_hand or self._trainer_steps:
-            self._add_update(update)
-        elif self._step_has_gradients or (is_again and not self._ever_saw_gradients):
-            self._add_update(update)
-            self._end_step()
-            self._round = {update.optimizer}
-        elif update.optimizer not in self._round:
-            self._round.add(update.optimizer)
-            self._add_later_rates(update.learning_rates)
+        if update is not None:
+            self._update(None, update)
 
-    def _add_update(self, update: Update) -> None:
+    def _update(self, at: None, update: Update) -> None:
         step = self.step
         earlier, rates = step.learning_rates, update.learning_rates
         step.learning_rates = {**earlier, **rates} if earlier else rates
         if update.skipped is not None:
             step.skipped = update.skipped
 
-    def _add_later_rates(self, rates: Mapping[str, Scalar]) -> None:
-        """Those of a further optimizer, which steps after the first has ended the step."""
-        if rates := {group: rate for group, rate in rates.items() if group not in self._groups}:
+    def _later_update(self, _: None, update: Update) -> None:
+        given = update.learning_rates
+        if rates := {group: rate for group, rate in given.items() if group not in self._groups}:
             self._groups = {*self._groups, *rates}
             at = host_time(self.step.stretches[-1][0])
             self.ended.append(PendingScalars("learning_rates", self.global_step, rates, at))
@@ -346,35 +320,48 @@ class StepAssembler:
         if not self._ever_saw_gradients:
             self.step.loss.discard()
 
-    def _begin_trainer_step(self, at: Time | None, _: None) -> None:
-        """A trainer's own step will have more to say after its optimizers are done."""
-        self._trainer_steps += 1
-        self._enter(at, "optimizer")
+    def _foreign_trainer_step(self, at: None, _: None) -> None:
+        self.step.loss.scale = None
 
-    def _end_trainer_step(self, at: Time | None, outcome: tuple[bool, bool]) -> None:
-        self._trainer_steps = max(self._trainer_steps - 1, 0)
-        self._leave(at, "optimizer")
-        completed, skipped = outcome
-        if self._trainer_steps or not completed or self._by_hand:
-            return
-        if self._may_have_gradients:
-            if skipped:
-                self.step.skipped = 1.0
-            self._end_step()
-        else:
-            self.step.loss.scale = None  # it was another model's
+    # What the step clock has decided.
 
-    # What the script or its trainer says.
+    def _end_step(self, at: Time | None, number: int) -> None:
+        if at != self.step.stretches[-1][0]:  # which the update has usually begun
+            self._mark(at)
+        self._waits = 0
+        self._train_on()
+        step = self._last = self.step
+        step.end = end = step.stretches[-1][0]
+        if len(step.stretches) > 1:
+            step.stretches.pop()
+        step.number = self.count = number
+        step.global_step = self.global_step
+        step.loss.unscale_norms()
+        if step.loss.norm_is_ambiguous and "grad_norm" not in step.overrides:
+            self._faults.unknown("scaled gradient norm", _AMBIGUOUS_NORM)
+        self.ended.append(step)
+        self.last_step_at = host_time(end)
+        self.step = PendingStep((end, "other", False))
+        self._spans.clear()
+        self._groups = step.learning_rates
+        self._step_has_gradients = self._is_in_optimizer = self._loss_is_repeated = False
 
-    def _step_by_hand(self, at: Time | None, _: None) -> None:
-        is_first, self._by_hand = not self._by_hand, True
-        if is_first and self._last is not None and not self._step_has_gradients:
-            # An optimizer has just ended this very step. What was recorded since belongs to it.
+    def _confirm_step(self, at: None, _: None) -> None:
+        """What was recorded since an optimizer ended the step belongs to that step."""
+        if self._last is not None:
             self._last.overrides = {**self._last.overrides, **self.step.overrides}
             self.step.overrides = {}
-        else:
-            self._mark(at)
-            self._end_step()
+
+    def _step_offset(self, at: None, moved: tuple[Scalar, bool]) -> None:
+        offset, moves_last_step = value_of(moved[0]), moved[1]
+        if offset is None:
+            self._faults.unknown("resumed step", _LOST_OFFSET)
+            return
+        self._facts.learn(step_offset=int(offset))
+        if moves_last_step and self._last is not None:
+            self._last.global_step = self.global_step
+
+    # What the script or its trainer says.
 
     def _record(self, at: None, values: Mapping[str, Scalar]) -> None:
         self.step.overrides = {**self.step.overrides, **values}
@@ -390,80 +377,30 @@ class StepAssembler:
         if values := self._custom_names.left_of(metrics, self._last):
             self.ended.append(PendingScalars("custom", self.global_step, values, at, True))
 
-    def _resume(self, at: None, global_step: int) -> None:
-        self._step_is_given = True
-        self._facts.learn(step_offset=global_step - self.count)
-
-    def _begin_trainer(self, at: Time | None, progress: TrainerProgress) -> None:
+    def _begin_trainer(self, at: Time | None, target: Scalar) -> None:
         self._mark(at)
         self._train_on()
-        global_step = self._trainer.begin(progress, self.global_step, self.count > 0)
-        if progress.sets_step:
-            self._resume(None, global_step)
+        self._has_trainer = True
+        if (steps := value_of(target)) is not None:
+            self._facts.learn(target_steps=int(steps))
 
     def _end_trainer(self, at: Time | None, _: None) -> None:
-        if at is not None and self._trainer.end(self.global_step):
+        """This step becomes the target, unless the trainer was not the model's."""
+        if at is not None and self._has_trainer and self._trainer_ended_at is None:
             self._trainer_ended_at = host_time(at)
+            self._facts.learn(target_steps=self.global_step)
             self._mark(at)
 
     def _train_on(self) -> None:
         """Training goes on, if a failed cell or a trainer's return had seemed to end it."""
         self.cells.has_trained, self.cells.outcome = True, None
-        if not self._trainer.has_returned:
+        if (ended_at := self._trainer_ended_at) is None:
             return
-        self._trainer.go_on()
+        self._trainer_ended_at = None
+        self._facts.learn(target_steps=self._given_target)
         # What the script did between two trainers is no part of a step.
         stretches = self.step.stretches
         for index, (at, activity, _) in enumerate(stretches[:-1]):
-            if activity == "other" and host_time(at) >= self._trainer_ended_at:
+            if activity == "other" and host_time(at) >= ended_at:
                 stretches[index] = at, IDLE_PHASE, False
         self.cells.woke_at, self.step.timed = host_time(stretches[-1][0]), False
-
-    def _earlier_steps(self, at: None, count: Scalar) -> None:
-        """Only a count that is ahead of ours shows a resume. Optimizers may also be swapped."""
-        if self._step_is_given:
-            return
-        if (steps := value_of(count)) is None or not math.isfinite(steps):
-            self._has_uncounted_steps |= self.count <= 1
-            return
-        self._step_is_counted = True
-        # Where an optimizer follows another, that one has ended the step in question.
-        ended = self._last if self._round and not self._step_has_gradients else None
-        if (ahead := int(steps) + (ended is not None) - self.global_step) > 0:
-            self._facts.learn(step_offset=self._facts.current.step_offset + ahead)
-            if ended is not None:
-                ended.global_step += ahead
-
-    def _explain(self, step: PendingStep) -> None:
-        if step.loss.norm_is_ambiguous and "grad_norm" not in step.overrides:
-            self._faults.unknown(
-                "scaled gradient norm",
-                "No gradient norm: it cannot be told how much of the loss scale is in it. Take it "
-                "after GradScaler.unscale_ of every optimizer, or call run.record(grad_norm=...).",
-            )
-        is_known = self._step_is_given or self._step_is_counted
-        if self.count == 2 and self._has_uncounted_steps and not is_known:
-            self._faults.unknown(
-                "resumed step",
-                "No resumed step: the optimizer has stepped before, but keeps no count of its "
-                "steps, so the global step starts at 0. Pass start_step=.",
-            )
-
-    def _end_step(self) -> None:
-        """End the step where its last stretch begins."""
-        self._train_on()
-        step = self._last = self.step
-        step.end = end = step.stretches[-1][0]
-        if len(step.stretches) > 1:
-            step.stretches.pop()
-        self.count += 1
-        step.number, step.global_step = self.count, self.global_step
-        step.loss.unscale_norms()
-        self._explain(step)
-        self.ended.append(step)
-        self.last_step_at = host_time(end)
-        self.step = PendingStep((end, "other", False))
-        self._spans.clear()
-        self._groups = step.learning_rates
-        self._optimizer, self._trainer_steps, self._waits = None, 0, 0
-        self._step_has_gradients = self._updated_in_backward = self._loss_is_repeated = False

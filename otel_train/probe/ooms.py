@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -16,9 +16,9 @@ from otel_train.core.outcomes import is_host_oom
 from otel_train.core.records import MemoryRecord
 from otel_train.probe.compat import private, stack
 from otel_train.probe.device.backend import free_in_private_pools
-
-if TYPE_CHECKING:
-    from otel_train.probe.probe import Probe
+from otel_train.probe.device.selection import DeviceSelection
+from otel_train.probe.recorder import Recorder
+from otel_train.probe.step_clock import StepClock
 
 
 class BatchShapes:
@@ -26,6 +26,7 @@ class BatchShapes:
 
     def __init__(self) -> None:
         self._least, self._most = math.inf, 0
+        self.latest: tuple[Any, ...] = ()  # the signature of the call that began the last forward
 
     def note(self, signature: tuple[Any, ...]) -> None:
         """For each call of a new shape."""
@@ -46,17 +47,20 @@ def _first_shape(signature: tuple[Any, ...]) -> list[int] | None:
 
 
 class Ooms:
-    def __init__(self, probe: Probe) -> None:
-        self._probe = probe
+    """The thread that has run out of memory uses it."""
+
+    def __init__(self, recorder: Recorder, clock: StepClock, devices: DeviceSelection) -> None:
+        self.batch_shapes = BatchShapes()
+        self._recorder, self._clock, self._devices = recorder, clock, devices
 
     def on_device(self, error: BaseException, reading: MemoryRecord) -> None:
         evidence = {"memory": "device", **self._circumstances(error, self._phase())}
-        with self._probe.recorder.faults.shield("device", "measuring the memory at an OOM"):
+        with self._recorder.faults.shield("device", "measuring the memory at an OOM"):
             pools = evidence.pop("graph_pool_bytes", 0)
             # Only the allocator's own message gives the pools' size.
             if not isinstance(error, torch.OutOfMemoryError):
                 evidence["outside_allocator"] = True
-                pools = free_in_private_pools(self._probe.devices.memory.device)
+                pools = free_in_private_pools(self._devices.memory.device)
             evidence |= self._memory(reading, evidence["phase"], pools)
         self._record(Oom(**evidence))
 
@@ -64,9 +68,9 @@ class Ooms:
         allocated, reserved = reading.allocated_bytes, reading.reserved_bytes
         if allocated is None or reserved is None:
             return {}
-        awaits_backward = self._probe.recorder.threads.state.awaits_backward
+        awaits_backward = self._recorder.threads.state.awaits_backward
         in_pass = phase in ("forward", "backward", "eval") or awaits_backward
-        parts, grown = self._probe.devices.parts.at_oom(allocated, holds_activations=in_pass)
+        parts, grown = self._devices.parts.at_oom(allocated, holds_activations=in_pass)
         pools = min(pools, reserved - allocated)  # the message has rounded it
         parts["cache"] = reserved - allocated - pools
         if pools:
@@ -84,28 +88,26 @@ class Ooms:
         error = sys.exc_info()[1]
         if error is None or not is_host_oom(error):
             return
-        held = self._probe.devices.parts.held_on(torch.device("cpu"))
+        held = self._devices.parts.held_on(torch.device("cpu"))
         parts = {
             name: getattr(held, name) or 0 for name in ("parameters", "gradients", "optimizer")
         }
         self._record(Oom(memory="host", **self._circumstances(error, phase), part_bytes=parts))
 
     def _circumstances(self, error: BaseException, phase: str) -> dict[str, Any]:
-        forwards = self._probe.forwards
-        batch = {} if phase == "data" else forwards.batch_shapes.evidence(forwards.signature)
+        batch = {} if phase == "data" else self.batch_shapes.evidence(self.batch_shapes.latest)
         return {"phase": phase, **sizes_in(str(error)), **batch}
 
     def _phase(self) -> str:
-        probe = self._probe
-        if probe.is_in_backward:
+        if self._clock.is_in_backward:
             return "backward"
         in_module = bool(stack.running_modules())
         if stack.in_optimizer_step() and not in_module:  # where a closure may run the model
             return "optimizer"
         if in_module or stack.under_compile():
             return "forward" if torch.is_grad_enabled() or private.in_custom_function() else "eval"
-        return "other" if probe.updates or probe.forwards.signature else "startup"
+        return "other" if self._clock.updates or self.batch_shapes.latest else "startup"
 
     def _record(self, evidence: Oom) -> None:
         place = stacks.place_in(stacks.stack_of(next(stack.frames())))
-        self._probe.recorder.queue.append((events.OOM, perf_counter(), (place, evidence)))
+        self._recorder.queue.append((events.OOM, perf_counter(), (place, evidence)))

@@ -14,6 +14,7 @@ from otel_train.core import events
 from otel_train.core.events import Activity, Event, Late, Scalar, Time
 from otel_train.core.facts import FactSheet
 from otel_train.core.faults import Faults
+from otel_train.core.subscribers import Subscribers
 from otel_train.probe.compat import private, stack
 from otel_train.probe.compiled import CompiledEventQueue
 from otel_train.probe.device import late
@@ -37,6 +38,8 @@ class ThreadState:
         self.optimizer: int | None = None
         # Its forwards are no batches: a pipeline is learning shapes, or FLOPs are being counted.
         self.muted = False
+        # It is launching kernels of ours, whose OOM does not reach the script.
+        self.runs_our_kernels = False
         self.call: Any = None  # of the model or a part of it
         self.round: Any = None  # the forward that the parts called so far make up
         self.newest: Any = None  # the first forward since the last backward
@@ -45,6 +48,8 @@ class ThreadState:
 
 
 class _Threads(threading.local):
+    """Gives each thread a state of its own."""
+
     def __init__(self) -> None:
         self.state = ThreadState()
 
@@ -57,7 +62,7 @@ class Captured(Late):
 
 
 class Recorder:
-    """Any thread may use it. A step takes no lock and does no I/O."""
+    """Appends events and stages values. Any thread may use it, and none takes a lock."""
 
     def __init__(self, facts: FactSheet, faults: Faults) -> None:
         self.facts = facts
@@ -78,9 +83,7 @@ class Recorder:
         # When each of the latest long garbage collections began and ended.
         self.gc_pauses: deque[tuple[float, float]] = deque(maxlen=512)
         self.compiled = CompiledEventQueue()
-        self.on_post: dict[str, Callable[..., object]] = {}
-        self.on_long_queue: Callable[[], object] = lambda: None
-        self.on_under_way: Callable[[], object] = lambda: None  # once, at the second update
+        self.long_queue: Subscribers[[]] = Subscribers()
 
     def emit(self, kind: str, value: Any = None) -> None:
         """Append an event that tells where the time goes."""
@@ -105,18 +108,15 @@ class Recorder:
             state.optimizer = None
             self.emit(events.OPTIMIZER_END)  # it raised, and so called no hook
         if len(self.queue) > LONG_QUEUE:
-            self.on_long_queue()
+            self.long_queue.notify()
         return state
 
     def _take_posts(self, state: ThreadState) -> None:
-        posts, evaluated = self.compiled.take()
-        phases = ["eval"] if evaluated else []
-        if any(kind in ("enter", "leave") for kind, _ in posts):
-            phases.append("forward")
+        posts, phases = self.compiled.take()
         if phases and state.trains:
             self.emit(events.COMPILED, phases)
-        for kind, payload in posts:
-            self.on_post[kind](*payload)
+        for handler, payload in posts:
+            handler(*payload)
 
     def adopt(self, state: ThreadState) -> None:
         """The model is being trained on that thread. Autograd's own may be the one to say so."""

@@ -18,7 +18,10 @@ from otel_train.probe.values import Values
 
 
 class Reporter:
-    """A value may be a number or a one-element tensor, which is read without a sync."""
+    """A library's callbacks use it, on whichever thread the library calls them.
+
+    A value may be a number or a one-element tensor, which is read without a sync.
+    """
 
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
@@ -79,11 +82,11 @@ class Reporter:
 
     def adapters(self, outer: nn.Module) -> None:
         """It has just been put around some model. If that is the run's, the run follows it."""
-        self._probe.follow_adapters(outer)
+        self._probe.forwards.follow_adapters(outer)
 
     def micro_batch(self, rows: int, length: int) -> None:
         """The shape of each batch, for a pipeline stage whose arguments do not show it."""
-        self._probe.forwards.declare_batch((rows, length))
+        self._probe.forwards.plans.declared_batch = rows, length
 
     def unseen_forward(
         self, model: nn.Module, shape: tuple[int, int] | None, dtype: str | None, cause: str
@@ -93,12 +96,12 @@ class Reporter:
         Its FLOPs cannot be counted, for which `cause` is the reason.
         """
         probe, forward = self._probe, events.Forward()
-        probe.forwards.on_unusual_call()
+        probe.forwards.look_at_callers()
         forward.counts_batch = model is probe.ownership.models()[0]
         if shape is not None:
             forward.samples, forward.length, forward.tokens = *shape, shape[0] * shape[1]
         forward.counts = (Count(None, Precision(dtype) if dtype else None),)
-        self._recorder.note(events.GRADIENT, forward)
+        probe.clock.note_gradient(forward)
         if probe.settings.flops_per_token is None:
             self._recorder.facts.withhold("flops")
             message = f"No FLOPs or MFU: {cause}. Pass flops_per_token=."
@@ -126,14 +129,14 @@ class Reporter:
     def begin_step(self) -> None:
         """The step goes on past its optimizers, until `end_step`."""
         self._recorder.flush_pending()
-        self._recorder.emit(events.TRAINER_STEP_BEGIN)
+        self._probe.clock.begin_trainer_step()
 
     def end_step(self, *, completed: bool, skipped: bool) -> None:
-        self._probe.update(events.TRAINER_STEP_END, (completed, skipped))
+        self._probe.clock.end_trainer_step(completed, skipped)
 
     def expect_trainer(self, *_: Any) -> None:
         """Have the next forward look up the stack for a trainer, and read its progress."""
-        self._probe.expect_trainer()
+        self._probe.surroundings.expects_trainer = self._probe.forwards.next_call_is_unusual = True
 
     def end_trainer(self, _: Any, result: Any) -> None:
         """Once a trainer has returned, no further step is due, whatever its target was."""

@@ -30,6 +30,8 @@ def _is_scalar(value: Any) -> bool:
 
 
 class Values:
+    """Appends what `run.log`, `run.record` and trainers give. Any thread may use it."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
 

@@ -37,9 +37,6 @@ PUBLISH_SECONDS = 0.8
 # With this many events waiting, the background thread is taken to be stuck.
 MAX_QUEUE = 65536
 _LAST_VALUES_SECONDS = 0.2
-_STEP_WAIT_SECONDS = 0.05
-# A rank that has failed can afford to wait longer for its step's number.
-_LAST_STEP_SECONDS = 0.5
 
 
 class Monitor:
@@ -74,11 +71,9 @@ class Monitor:
         self._ended_at: float | None = None
         self._latest = Snapshot({"run_id": identity.run_id})
         self._journal = Journal.if_wanted(settings, faults, close_first)
-        session.probe.recorder.on_long_queue = self._hurry
-        session.probe.recorder.on_under_way = self._publish_soon
-        session.probe.device_errors.on_fatal = self.leave_word
-        if session.probe.layers is not None:
-            session.probe.layers.global_step = self._global_step
+        session.probe.recorder.long_queue.add(self._hurry)
+        session.probe.clock.after_update.add(self._publish_once_under_way)
+        session.probe.errors.fatal.add(self.leave_word)
 
     def start(self) -> None:
         from otel_train.runtime import patches  # which imports torch
@@ -165,16 +160,6 @@ class Monitor:
                 if self._node and self._node.outbox and isinstance(record, StepRecord):
                     self._node.outbox.add(record)
 
-    def _global_step(self, seconds: float = _STEP_WAIT_SECONDS) -> int | None:
-        """For the training thread, which cannot wait for the next snapshot."""
-        interpreter = self._session.interpreter
-        if not self._lock.acquire(timeout=seconds):
-            return None
-        try:
-            return interpreter.steps.global_step if interpreter.read_events() else None
-        finally:
-            self._lock.release()
-
     def _hurry(self) -> None:
         """From the training thread, when its queue of events has grown long."""
         if not self._wake.is_unanswered:
@@ -185,8 +170,13 @@ class Monitor:
             finally:
                 self._lock.release()
 
-    def _publish_soon(self) -> None:
+    def _publish_once_under_way(self) -> None:
         """A rank that dies or holds the GIL in its first second is then known to have trained."""
+        if (clock := self._session.probe.clock).updates > 1:
+            clock.after_update.remove(self._publish_once_under_way)
+            self._publish_soon()
+
+    def _publish_soon(self) -> None:
         self._is_due = True
         self._wake.ring()
 
@@ -273,14 +263,11 @@ class Monitor:
         """From the thread that has met the error, since NCCL's watchdog may abort at any moment."""
         if self._node is None or not self._faults.active:
             return
-        path = self._node.file.path
         with self._faults.shield("export", "noting the error that ends the rank"):
-            incident_files.write_last_error(path, failure.incident(self._latest.global_step))
-            # The true step takes longer to find.
-            if (
-                step := self._global_step(_LAST_STEP_SECONDS)
-            ) and self._latest.global_step is not None:
-                incident_files.write_last_error(path, failure.incident(step))
+            step = self._latest.global_step
+            if step is not None:
+                step = self._session.probe.clock.global_step or step
+            incident_files.write_last_error(self._node.file.path, failure.incident(step))
             self._publish_soon()
 
     def foresee(self, state: str, failure: Failure | None) -> None:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from time import perf_counter, sleep
 from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
-from otel_train.core import events, launch, messages
+from otel_train.core import launch, messages
 from otel_train.core.facts import FactSheet
 from otel_train.core.faults import Faults
 from otel_train.core.interruptions import tolerating
@@ -50,7 +51,13 @@ def read_layout(parallel: Any) -> Layout | None:
     return read_parallel(parallel, launch.placement(meshes.world()).world_size)
 
 
+def _detached(values: Any) -> dict[str, Any]:
+    return {k: v.detach() if isinstance(v, torch.Tensor) else v for k, v in values.items()}
+
+
 class Session:
+    """The script's threads use its probe, and the monitor its interpreter."""
+
     def __init__(
         self, modules: list[nn.Module], layout: Layout | None, settings: Settings, faults: Faults
     ) -> None:
@@ -72,14 +79,11 @@ class Session:
         self._settings = settings
         self._faults = faults
         self._updates_when_freed: int | None = None
-        probe.recorder.on_post.update(
-            log=self.values.log, record=self.values.record, step=lambda _: self.step_by_hand()
-        )
         if not settings.disabled:
             self._install_patches()
             with faults.shield("capture", "looking at the model"):
-                probe.count_parameters()
-                probe.discovery.settle_early()
+                probe.surroundings.count_parameters()
+                probe.surroundings.discovery.settle_early()
                 probe.devices.read_early()
 
     def _install_patches(self) -> None:
@@ -112,7 +116,7 @@ class Session:
 
     @property
     def has_run(self) -> bool:
-        return self.probe.updates > 0 or any(
+        return self.probe.clock.updates > 0 or any(
             hooked.called for hooked in self.probe.forwards.modules.all
         )
 
@@ -122,33 +126,36 @@ class Session:
         probe = self.probe
         if self._updates_when_freed is None:
             wholes = [hooked for hooked in probe.forwards.modules.all if hooked.whole]
-            has_trained = probe.updates and probe.forwards.backwards.arrivals
+            has_trained = (
+                probe.clock.updates and probe.clock.arrivals and probe.forwards.modules.is_on
+            )
             if has_trained and not any(hooked.module() is not None for hooked in wholes):
-                self._updates_when_freed = probe.updates
-        return self._updates_when_freed == probe.updates
+                self._updates_when_freed = probe.clock.updates
+        return self._updates_when_freed == probe.clock.updates
 
     # For the methods of Run, on the script's threads.
 
-    def post(self, kind: str, values: Any, *others: Any) -> bool:
-        """For a method of Run that Dynamo is tracing. False if it is not being traced."""
-        if not torch.compiler.is_dynamo_compiling():
-            return False
-        if self._faults.active:
-            kept = {k: v.detach() if isinstance(v, torch.Tensor) else v for k, v in values.items()}
-            self.probe.recorder.compiled.post(kind, kept, *others)
-        return True
+    def post_log(self, values: Any, step: int | None) -> bool:
+        """For a `run.log` that Dynamo is tracing. False if it is not being traced."""
+        return is_dynamo_compiling() and self._post(self.values.log, _detached(values), step)
 
-    def step_by_hand(self) -> None:
-        self.probe.recorder.flush_pending()
-        self.probe.update(events.STEP)
+    def post_record(self, values: Any) -> bool:
+        return is_dynamo_compiling() and self._post(self.values.record, _detached(values))
+
+    def post_step(self) -> bool:
+        return is_dynamo_compiling() and self._post(self.probe.clock.step_by_hand)
+
+    def _post(self, handler: Callable[..., object], *payload: Any) -> bool:
+        if self._faults.active:
+            self.probe.recorder.compiled.post(handler, *payload)
+        return True
 
     def begin_phase(self, name: str) -> bool:
         return self.probe.recorder.begin(name, hold=True)
 
     def resume(self, global_step: int, restarts: int) -> None:
-        self.probe.takes_trainers_step = False
         self.facts.learn(placement=replace(self.facts.current.placement, restarts=restarts))
-        self.probe.recorder.queue.append((events.RESUME, None, global_step))
+        self.probe.clock.resume(global_step)
 
     def catch_up(self, final: bool = False) -> None:
         """Take in what has happened in compiled code and on the device."""
@@ -173,10 +180,10 @@ class Session:
     def look_around(self) -> None:
         """From the background thread: what must be seen even while no hook runs."""
         probe = self.probe
-        if not probe.updates and not probe.forwards.backwards.arrivals:
-            probe.discovery.locate()
+        if not probe.clock.updates and not probe.clock.arrivals:
+            probe.surroundings.discovery.locate()
             with tolerating(Exception):  # the script may be changing the model just now
-                probe.discovery.settle_early()
+                probe.surroundings.discovery.settle_early()
         if (clock := probe.recorder.device_clock) is not None:
             clock.refresh()
 

@@ -24,7 +24,7 @@ def records(events, now=1e9, **facts):
 
 def step(number, at=float):
     """Step 1 takes from 0 to 10 s: 1 s of data, 2 of forward, 4 of backward, 1 of the optimizer."""
-    began, forward = 10 * (number - 1), Forward()
+    began, ended, forward = 10 * (number - 1), at(10 * number), Forward()
     forward.tokens = 64
     return [
         (e.ZERO_GRAD, None, (True, True)),
@@ -39,8 +39,9 @@ def step(number, at=float):
         (e.WAIT_END, at(began + 8), None),
         (e.BACKWARD_END, at(began + 8), ((8.0 * number, 1.0),)),
         (e.NORM, None, (e.WHOLE_MODEL, 0.5)),
-        (e.OPTIMIZER_BEGIN, at(began + 9), 1),
-        (e.OPTIMIZER_END, at(began + 10), Update(1, {"0": 0.1})),
+        (e.OPTIMIZER_BEGIN, at(began + 9), None),
+        (e.OPTIMIZER_END, ended, Update({"0": 0.1})),
+        (e.STEP_END, ended, number),
     ]
 
 
@@ -74,7 +75,7 @@ def test_a_lost_event_spoils_one_step_at_most(lost, rest_too):
     [
         (e.HOLD, 10.0, "checkpoint"),
         (e.PARTIAL_LOSSES, None, True),
-        (e.TRAINER_STEP_BEGIN, 10.0, None),
+        (e.ENTER, 10.0, "optimizer"),
         (e.TRAINER_LOSS, None, ((), True)),
     ],
 )

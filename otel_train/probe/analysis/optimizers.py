@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import weakref
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,10 +16,12 @@ from otel_train.probe.analysis.learning_rates import Rule, UnknownRate
 from otel_train.probe.analysis.loss_scaling import UnscaledGradients
 from otel_train.probe.analysis.ownership import Ownership
 from otel_train.probe.compat import private
-from otel_train.probe.recorder import Captured
+from otel_train.probe.recorder import Captured, Recorder
 
 
 class Role(enum.Enum):
+    """What an optimizer is to our model."""
+
     FOREIGN = enum.auto()
     PART = enum.auto()  # holds some of our trainable parameters
     WHOLE = enum.auto()  # holds them all
@@ -41,21 +42,23 @@ class OptimizerState:
         self.state_id: int | None = None
         self.rule: Rule | None = None
         self.earlier: list[Scalar] = []  # by group, what the rule has read ahead of the step
-        self.why_no_rate: str | None = None
         # The count of `Optimizers.steps` as its step in progress began, and as its last one ended.
         self.began_at: int | None = None
         self.ended_at = 0
 
 
 class Optimizers:
-    def __init__(self, ownership: Ownership, stage: Callable[[Any], Scalar]) -> None:
+    """Every optimizer that has been seen, and its rates. The thread that steps one uses it."""
+
+    def __init__(self, ownership: Ownership, recorder: Recorder) -> None:
         self.has_master = False
         # From the second step on, the model's optimizers have all been seen.
         self.are_all_seen = False
         self.steps = 0  # of all of them together
         self.unscaled = UnscaledGradients()
         self._ownership = ownership
-        self._stage = stage
+        self._stage = recorder.stage
+        self._faults = recorder.faults
         self._tracked: dict[int, OptimizerState] = {}
         self._has_owner = False
         self._labels = GroupLabels()
@@ -111,8 +114,13 @@ class Optimizers:
             elif isinstance(rate, (float, int)) or (isinstance(rate, Tensor) and rate.numel() == 1):
                 rates[label] = self._stage(rate)
             else:
-                rates[label], tracked.why_no_rate = None, f"{tracked.name} has no number for its lr"
+                rates[label] = None
+                self._explain_no_rate(f"{tracked.name} has no number for its lr")
         return rates
+
+    def _explain_no_rate(self, cause: str) -> None:
+        advice = 'If you know the rate, publish it with run.log({"lr": ...}).'
+        self._faults.unknown("learning rate", f"No learning rate: {cause}. {advice}")
 
     def read_ahead(self, tracked: OptimizerState, optimizer: Optimizer) -> None:
         """Take the values that the next step will use for its rates, and then replace."""
@@ -130,7 +138,8 @@ class Optimizers:
             try:
                 rates[label] = self._work_out(rule, optimizer, index, earlier)
             except UnknownRate as reason:
-                rates[label], tracked.why_no_rate = None, f"{tracked.name} {reason}"
+                rates[label] = None
+                self._explain_no_rate(f"{tracked.name} {reason}")
         return rates
 
     def _work_out(self, rule: Rule, optimizer: Optimizer, index: int, earlier: Scalar) -> Scalar:

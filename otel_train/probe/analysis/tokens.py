@@ -11,6 +11,7 @@ from torch import Tensor
 from otel_train.core.patches import Args
 from otel_train.probe.analysis.batches import Inputs, Shaped, is_integral, shape_of
 from otel_train.probe.analysis.hooked_module import HookedModule
+from otel_train.probe.compat import private
 
 Shape = tuple[int, ...]
 
@@ -113,6 +114,31 @@ def _is_lookup_of(ids: Shape, shape: Shape) -> bool:
     if len(shape) == len(ids):
         return 0 <= sum(ids) - sum(shape) <= 1
     return math.prod(shape) == math.prod(ids)
+
+
+def stage_shape(hooked: HookedModule, inputs: Inputs) -> Shape | None:
+    """A later stage is given (rows, length, width), or (tokens, width) beside their positions."""
+    states = inputs.tensors[0] if hooked.is_stage and inputs.tensors else None
+    if states is None:
+        return None
+    if is_integral(states):  # a first stage, perhaps traced into operators with no embedding
+        return None if hooked.has_embedding or len(states.shape) != 2 else tuple(states.shape)
+    indexed = (t for t in inputs.tensors if is_integral(t) and len(t.shape) == 1)
+    if len(states.shape) == 2 and (positions := next(indexed, None)) is not None:
+        return tuple(positions.shape)
+    if len(states.shape) != 3:
+        return None
+    positions = inputs.named.get("positions")
+    if positions is not None and len(positions.shape) == 2:
+        # Sequence parallelism cuts the states, and leaves their positions whole.
+        hooked.sequence_shards = max(positions.shape[1] // states.shape[1], 1)
+    if hooked.sequence_shards is None:
+        module = hooked.module()
+        is_whole = hasattr(states, "placements")
+        hooked.sequence_shards = (
+            1 if module is None or is_whole else private.sequence_shards(module)
+        )
+    return (states.shape[0], states.shape[1] * hooked.sequence_shards)
 
 
 def is_graph(inputs: Inputs) -> bool:

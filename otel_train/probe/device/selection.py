@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from time import perf_counter
 
 import torch
 from torch import nn
 
+from otel_train.core.subscribers import Subscribers
 from otel_train.probe.analysis.optimizers import Optimizers
 from otel_train.probe.analysis.ownership import Ownership
 from otel_train.probe.analysis.precision import allows_tf32
@@ -18,24 +20,50 @@ from otel_train.probe.device.clock import DeviceClock
 from otel_train.probe.device.memory import Memory
 from otel_train.probe.device.parts import MemoryParts
 from otel_train.probe.device.timing_events import RuntimeEvents
+from otel_train.probe.patching import Patcher
 from otel_train.probe.recorder import Recorder
+from otel_train.probe.step_clock import StepClock
 
 INTERVAL_SECONDS = 1.0
 
 
 class DeviceSelection:
-    """For the script's threads only, but for `reach_from_own_thread`."""
+    """Sets the device's clock going, and reads the memory at the moments that split it into parts.
 
-    def __init__(self, recorder: Recorder, ownership: Ownership, optimizers: Optimizers) -> None:
+    Only the script's threads use it, but for `reach_from_own_thread`.
+    """
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        clock: StepClock,
+        patcher: Patcher,
+        ownership: Ownership,
+        optimizers: Optimizers,
+    ) -> None:
         self.memory = Memory()
-        self.parts = MemoryParts(self.memory, ownership, optimizers)
-        self._split_update = recorder.faults.guard("device", self.parts.after_update)
-        self._backwards = 0  # that had reached the model at its last update
+        self.parts = parts = MemoryParts(self.memory, ownership, optimizers)
         self.type = "cpu"
         self._recorder = recorder
+        self._clock = clock
         self._ownership = ownership
         self._device: torch.device | None = None
+        self._arrivals = 0  # of backwards at the model, as of its last update
         self._forward_due = self._update_due = 0.0
+        self._measure_before_forward = patcher.guard(parts.before_forward, "device")
+        self._measure_before_backward = patcher.guard(parts.before_backward, "device")
+        self._split_update = patcher.guard(parts.after_update, "device")
+        # It subscribes to these only while it follows an accelerator.
+        self._subscriptions: list[tuple[Subscribers[[]], Callable[[], object]]] = [
+            (clock.before_forward, self._before_forward),
+            (clock.after_forward, patcher.guard(self._after_forward, "device")),
+            (clock.before_backward, self._before_backward),
+            (clock.after_update, self._after_update),
+        ]
+        clock.after_first_update.add(patcher.guard(self._choose_by_parameters))
+
+    def _choose_by_parameters(self) -> None:
+        self.choose([])
 
     def choose(self, others: list[torch.device], *, may_leave: bool = False) -> None:
         """Follow the first accelerator that holds a parameter or is among `others`.
@@ -56,6 +84,10 @@ class DeviceSelection:
         opened = open_device(device)
         self._device, self.type = device, device.type
         self._recorder.use_device_clock(DeviceClock(opened) if opened else None)
+        for moment, subscriber in self._subscriptions:
+            moment.remove(subscriber)
+            if opened:
+                moment.add(subscriber)
         self.memory.device = device if opened else None
         self._recorder.facts.learn(
             device=opened.name if opened else device.type,
@@ -109,18 +141,18 @@ class DeviceSelection:
             tf32_convolutions=on_device and allows_tf32(convolutions=True),
         )
 
-    def before_forward(self) -> None:
-        if self._may_read():
-            self.parts.before_forward()
+    def _before_forward(self) -> None:
+        if self.parts.is_measuring and self._may_read():
+            self._measure_before_forward()
 
-    def before_backward(self) -> None:
-        if self._may_read():
-            self.parts.before_backward()
+    def _before_backward(self) -> None:
+        if self.parts.is_measuring and self._may_read():
+            self._measure_before_backward()
 
     def _may_read(self) -> bool:
         return self._recorder.captured is None
 
-    def after_forward(self) -> None:
+    def _after_forward(self) -> None:
         """Memory is fullest here."""
         is_measuring = self.parts.is_measuring and self.memory.is_on
         if ((now := perf_counter()) >= self._forward_due or is_measuring) and self._may_read():
@@ -132,9 +164,12 @@ class DeviceSelection:
                 parts.after_forward(reading)
             self._read_precision()
 
-    def after_update(self, backwards: int) -> None:
-        """Of several optimizers, only the first is sure to find all the gradients in place."""
-        is_first, self._backwards = backwards != self._backwards or not backwards, backwards
+    def _after_update(self) -> None:
+        if (device_clock := self._recorder.device_clock) is not None:
+            device_clock.poll()
+        # Of several optimizers, only the first is sure to find all the gradients in place.
+        arrivals = self._clock.arrivals
+        is_first, self._arrivals = arrivals != self._arrivals or not arrivals, arrivals
         # A graph's replay shows no new backward, and is read once a reading is overdue.
         due_at = self._update_due if is_first else self._update_due + INTERVAL_SECONDS
         if (now := perf_counter()) >= due_at or (is_first and self.parts.is_due):

@@ -22,6 +22,7 @@ from otel_train.probe.compat import private, stack
 from otel_train.probe.forwards.calls import Call, TrackedForward
 from otel_train.probe.patching import Patcher
 from otel_train.probe.recorder import Recorder, ThreadState
+from otel_train.probe.step_clock import StepClock
 
 _MAX_OUTPUT_HOOKS = 16
 _MAX_AWAITED = 4096
@@ -30,20 +31,22 @@ _PLAIN_PASSES_TO_TRUST = 8
 
 
 class BackwardTracker:
+    """The training thread tells it of forwards and backwards. Autograd's thread calls `reach`."""
+
     def __init__(
         self,
         recorder: Recorder,
+        clock: StepClock,
         patcher: Patcher,
         ownership: Ownership,
-        on_bypassed: Callable[[TrackedForward], object],
+        explain_bypass: Callable[[], object],
     ) -> None:
         self._recorder = recorder
         self._ownership = ownership
-        self._on_bypassed = on_bypassed
+        self._clock = clock
+        self._explain_bypass = explain_bypass
         self._on_gradient = patcher.guard(self.reach)
-        # How often a backward has reached the model, and the last forward that one reached.
-        self.arrivals = 0
-        self.latest: TrackedForward | None = None
+        self.latest: TrackedForward | None = None  # the last that a backward has reached
         self.hooks: deque[tuple[Any, TrackedForward]] = deque(maxlen=_MAX_AWAITED)
         # How many backwards in a row were found, by following their nodes, to reach one forward.
         self._plain_passes = 0
@@ -86,7 +89,7 @@ class BackwardTracker:
         forward, note = call.forward, self._recorder.note
         if call.is_replay:
             forward.differentiated = True
-            note(events.GRADIENT, forward)
+            self._clock.note_gradient(forward)
             return
         self.await_backward(forward, output)
         losses = [t for _, t in tensors_in(output) if t.numel() == 1 and t.requires_grad]
@@ -140,7 +143,6 @@ class BackwardTracker:
 
     def reach(self, forward: TrackedForward | None, _: Any = None) -> None:
         """On CUDA this runs on autograd's thread. With None, only the model as such is reached."""
-        self.arrivals += 1
         if forward is not None:
             if not forward.thread.has_trained:
                 self._recorder.adopt(forward.thread)
@@ -149,8 +151,8 @@ class BackwardTracker:
             else:
                 forward.differentiated, self.latest = True, forward
                 if forward.lead is None:
-                    self._on_bypassed(forward)
-        self._recorder.append((events.GRADIENT, None, forward))
+                    self._explain_bypass()
+        self._clock.note_gradient(forward)
 
 
 def _leads_to(roots: Any, forward: TrackedForward) -> bool:

@@ -9,6 +9,7 @@ from otel_train.core.settings import Settings
 from otel_train.core.work import Count, Uncountable, Work
 from otel_train.probe.analysis import precision, structure
 from otel_train.probe.analysis.batches import Inputs
+from otel_train.probe.analysis.changes import ModelChanges
 from otel_train.probe.analysis.flops import audit, outside, watch
 from otel_train.probe.analysis.flops.counter import VARIES, Counter
 from otel_train.probe.analysis.hooked_module import HookedModule
@@ -27,14 +28,14 @@ _OTHER_LOOKUPS = "it looks up other tokens from call to call at one input shape"
 
 
 class FlopCounting:
-    """One for a run. Only the training thread uses it."""
+    """Counts the calls that have no plan, or whose plan is due a check, on the training thread."""
 
     def __init__(
         self,
         recorder: Recorder,
         ownership: Ownership,
         settings: Settings,
-        on_stray: Callable[[], object],
+        changes: ModelChanges,
     ) -> None:
         # Set by the patch that allows a forward to be watched or run on fake tensors.
         self.is_allowed = False
@@ -44,7 +45,7 @@ class FlopCounting:
         self.matrices: set[int] | None = set()
         self._recorder = recorder
         self._ownership = ownership
-        self._on_stray = on_stray
+        self._changes = changes
         # Whether each compiled function that was met is free of products, by its code.
         self._light_regions: dict[Any, bool] = {}
         # With the FLOPs given, a call is still looked at once if the peak needs its dtype.
@@ -193,7 +194,7 @@ class FlopCounting:
         others = {} if plan is None else plan.other_paths
         if path not in others or estimate.last_stray_at == estimate.calls - 1:
             estimate.recheck_at = 0
-            self._on_stray()
+            self._changes.hurry()
         estimate.last_stray_at = estimate.calls
         # A check that has yet to settle may show that this path costs the same.
         if path not in others and len(others) < _MAX_OTHER_PATHS and not self.unsettled:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 from torch import nn
@@ -12,6 +13,7 @@ from torch import nn
 from otel_train.probe.analysis import structure
 from otel_train.probe.analysis.hooked_module import HookedModule
 from otel_train.probe.analysis.ownership import ModelReference
+from otel_train.probe.compiled import CompiledEventQueue
 from otel_train.probe.forwards.module_hooks import Callbacks, ModuleHooks, remove_strays
 
 
@@ -33,10 +35,12 @@ def _is_list(module: nn.Module) -> bool:
 
 
 class HookedModules:
-    def __init__(self, callbacks: Callbacks) -> None:
+    """The model and its parts, with their hooks. The script's threads use it."""
+
+    def __init__(self, eager: Callbacks, traced: Callbacks, compiled: CompiledEventQueue) -> None:
         self.all: list[HookedModule] = []
         self.is_on = False  # set by the patch that allows hooks on the model
-        self._callbacks = callbacks
+        self._new_hooks = partial(ModuleHooks, eager=eager, traced=traced, compiled=compiled)
         self._models: list[tuple[ModelReference, bool]] = []
         self._hooks: dict[HookedModule, ModuleHooks] = {}
         self._embeddings: list[ModuleHooks] = []
@@ -90,7 +94,7 @@ class HookedModules:
             else:
                 hooks.remove()
         self._embeddings = kept + [
-            ModuleHooks(module, counts_batch, self._callbacks).on_embedding()
+            self._new_hooks(module, counts_batch).on_embedding()
             for module, counts_batch in wanted.values()
         ]
 
@@ -103,7 +107,7 @@ class HookedModules:
                 self._hooks.pop(hooked).remove()
         for hooked in wanted:
             if hooked not in self._hooks and (module := hooked.module()) is not None:
-                hooks = ModuleHooks(module, hooked, self._callbacks)
+                hooks = self._new_hooks(module, hooked)
                 self._hooks[hooked] = hooks.around_forward(whole=hooked.whole)
 
     def repair(self) -> bool:

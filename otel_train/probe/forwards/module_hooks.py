@@ -21,21 +21,34 @@ from otel_train.probe.compiled import CompiledEventQueue
 
 
 class Callbacks(NamedTuple):
-    """Each is given the hooks' subject first, and raises no error of ours."""
+    """What the hooks call as a forward begins, as it ends, and after a token embedding."""
 
-    begin: Callable[[Any, Args, Kwargs], object]
-    end: Callable[[Any, Any], object]
-    embed: Callable[[Any, Args, Any], object]
-    compiled: CompiledEventQueue
+    begin: Callable[..., object]
+    end: Callable[..., object]
+    embed: Callable[..., object]
 
 
 class ModuleHooks:
-    """A library may copy these to another module, even without their options. There they rest."""
+    """Our hooks on one module, which run on whichever thread calls it.
 
-    def __init__(self, module: nn.Module, subject: Any, callbacks: Callbacks) -> None:
+    They call the `eager` callbacks at once, and post the `traced` ones from compiled code. A
+    library may copy them to another module, even without their options. There they do nothing.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        subject: Any,
+        eager: Callbacks,
+        traced: Callbacks,
+        compiled: CompiledEventQueue,
+    ) -> None:
         self.module = weakref.ref(module)
+        # The HookedModule or, for an embedding, whether its tokens are counted.
         self.subject = subject
-        self.begin, self.end, self.embed, self.compiled = callbacks
+        self.begin, self.end, self.embed = eager
+        self.traced = traced
+        self.compiled = compiled
         self.whole = False
         self._handles: list[Any] = []
 
@@ -47,7 +60,7 @@ class ModuleHooks:
             kept = {name: traceable(value) for name, value in (kwargs or {}).items()}
             autocasts = [autocast_dtype(kind) for kind in AUTOCAST_DEVICES]
             given = [traceable(value) for value in args]
-            self.compiled.post("enter", self, module.training, autocasts, given, kept)
+            self.compiled.post_forward(self._take_before, module.training, autocasts, given, kept)
         elif self.whole and not module.training:
             self.compiled.post_eval()
 
@@ -56,7 +69,7 @@ class ModuleHooks:
             if module is self.module():
                 self.end(self.subject, output)
         elif torch.is_grad_enabled():
-            self.compiled.post("leave", self)
+            self.compiled.post_forward(self._take_after)
 
     def after_lookup(self, module: nn.Module, args: Args, output: Any) -> None:
         if not is_dynamo_compiling():
@@ -64,7 +77,18 @@ class ModuleHooks:
                 self.embed(self, args, output)
         elif torch.is_grad_enabled() and isinstance(output, Tensor):
             autocast = autocast_dtype(output.device.type)
-            self.compiled.post("embed", tuple(output.shape[:-1]), autocast)
+            self.compiled.post(self._take_lookup, tuple(output.shape[:-1]), autocast)
+
+    # Compiled code posts these, so that Dynamo guards on none of the tracker's attributes.
+
+    def _take_before(self, *posted: Any) -> None:
+        self.traced.begin(self.subject, *posted)
+
+    def _take_after(self) -> None:
+        self.traced.end(self.subject)
+
+    def _take_lookup(self, *posted: Any) -> None:
+        self.traced.embed(*posted)
 
     def around_forward(self, *, whole: bool) -> ModuleHooks:
         self.whole = whole

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
+from functools import partial
 from typing import TypeVar
 
-from otel_train.core.work import Count, Work
+from otel_train.core.events import Forward
 from otel_train.probe.analysis import contents, tokens
-from otel_train.probe.analysis.batches import Inputs
+from otel_train.probe.analysis.batches import Inputs, map_tensors, without_floats
 from otel_train.probe.analysis.hooked_module import HookedModule
 from otel_train.probe.analysis.ownership import Ownership
 from otel_train.probe.analysis.tokens import Shape
-from otel_train.probe.forwards.calls import Call, TrackedForward
+from otel_train.probe.forwards.calls import Call, ForwardPlan
 from otel_train.probe.forwards.counting import FlopCounting
-from otel_train.probe.forwards.estimate import FlopEstimate
+from otel_train.probe.forwards.estimate import FlopEstimate, Method
 from otel_train.probe.forwards.substitutes import EndedCall
+from otel_train.probe.library import StageInput, declared
 from otel_train.probe.recorder import Recorder
 
 T = TypeVar("T")
@@ -24,51 +25,16 @@ MAX_PLANS = 1024
 MAX_ESTIMATES = 512
 
 
-class ForwardPlan:
-    """What holds for every call with the same key that makes the same lookups."""
-
-    def __init__(
-        self, call: Call, inputs: Inputs, estimate: FlopEstimate, shapes: list[Shape]
-    ) -> None:
-        hooked = call.hooked
-        self.estimate = estimate
-        self.count = Count()
-        self.path = call.path
-        # The work of calls that went another way, by their paths. None if it is not known.
-        self.other_paths: dict[int, Work | None] = {}
-        # None if the lookups and the arguments do not settle the tokens.
-        self.lookups: object = call.embedded, call.other_lookups
-        self.shapes = shapes
-        self.tokens = self.length = None
-        if shapes:
-            self.tokens = sum(map(math.prod, shapes))
-            self.samples, self.length = tokens.rows_and_length(shapes[0], hooked.batch_first)
-        else:
-            self.samples = tokens.samples_without_tokens(hooked, inputs, call.args)
-        # Masks, labels and documents must be counted anew in each call.
-        has_values = bool(shapes) and call.grad and contents.has_values(inputs)
-        self.has_values = has_values or bool(inputs.block_masks)
-
-    def add_to(self, forward: TrackedForward, grad: bool) -> None:
-        if grad and not forward.grad:
-            forward.grad, forward.tokens = True, None  # those were a teacher's tokens
-        if forward.tokens is None:
-            if self.tokens is not None or forward.samples is None:
-                forward.samples, forward.length = self.samples, self.length
-            forward.tokens = self.tokens
-        elif grad and self.tokens:
-            forward.tokens += self.tokens
-        forward.counts += (self.count,)
-
-
 class Plans:
-    """A call's key is its module, its modes and the signature of its arguments."""
+    """Keeps a plan for each key: a call's module, its modes and the signature of its arguments.
+
+    The thread that runs the model uses it.
+    """
 
     def __init__(self, counting: FlopCounting, recorder: Recorder, ownership: Ownership) -> None:
         self.by_key: dict[Hashable, ForwardPlan] = {}
-        # Each may know the tokens of a later pipeline stage, which is given no ids. It gives
-        # their shape, and whether the call's arguments alone decide that.
-        self.stage_shapes: list[Callable[[HookedModule, Inputs], tuple[Shape, bool] | None]] = []
+        # Each batch's shape as a trainer has given it, for a pipeline stage that gets no ids.
+        self.declared_batch: Shape | None = None
         self._counting = counting
         self._estimates: dict[Hashable, FlopEstimate] = {}
         self._recorder = recorder
@@ -122,14 +88,55 @@ class Plans:
         return plan
 
     def _token_shapes(self, call: Call, inputs: Inputs) -> tuple[list[Shape], bool]:
+        """The shapes of its tokens, and whether its arguments and lookups alone decide them."""
         hooked = call.hooked
         if not hooked.whole and not hooked.has_embedding:
             return [], True
         if hooked.is_stage or not call.embedded:
-            for find in self.stage_shapes:
-                if (found := find(hooked, inputs)) is not None:
-                    return [found[0]], found[1]
+            if shape := self._shape_from_library(hooked, inputs):
+                return [shape], False
+            if (shape := tokens.stage_shape(hooked, inputs)) is not None:
+                return [shape], True
         return tokens.token_shapes(hooked, inputs, [*(call.embedded or call.other_lookups)]), True
+
+    def _shape_from_library(self, hooked: HookedModule, inputs: Inputs) -> Shape | None:
+        if self.declared_batch and hooked.whole and "input_ids" not in inputs.named:
+            hooked.is_stage = True
+            return self.declared_batch
+        for read in declared("stage_input"):
+            given: StageInput | None = read(hooked.module())
+            if given is not None:
+                hooked.is_stage, hooked.sequence_shards = True, given.sequence_shards
+                return given.shape
+        return None
+
+    def count_values(self, call: Call, plan: ForwardPlan) -> None:
+        """Count the padding, labels and documents in a call's arguments, which no plan can hold."""
+        hooked = call.hooked
+        if self._recorder.captured is None:
+            inputs = Inputs(hooked.names, call.args, call.kwargs)
+            self._count_values(hooked, plan, inputs, call.forward)
+        else:
+            # Counting takes a few small kernels, which must not become part of the script's graph.
+            inputs = Inputs(hooked.names, *map_tensors((call.args, call.kwargs), without_floats))
+            count = partial(self._count_values, hooked, plan, inputs, is_replay=True)
+            call.forward.recounts += (count,)
+
+    def _count_values(
+        self,
+        hooked: HookedModule,
+        plan: ForwardPlan,
+        inputs: Inputs,
+        forward: Forward,
+        is_replay: bool = False,
+    ) -> None:
+        stage = self._recorder.stage
+        contents.add_masks(forward, inputs, plan.shapes, stage)
+        documents = contents.find_documents(inputs)
+        contents.count_documents(forward, inputs, documents, stage)
+        if plan.estimate.method is not Method.NONE:
+            contents.add_documents(forward, documents, hooked.windows, stage)
+            contents.add_block_masks(forward, inputs, stage, are_rewritten=is_replay)
 
 
 def _keep(cache: dict[Hashable, T], key: Hashable, value: T, limit: int) -> None:

@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import sys
-from collections.abc import Callable
-from functools import partial
 from time import perf_counter
 from typing import Any
 
-from torch import is_grad_enabled
+from torch import Tensor, is_grad_enabled, nn
 
-from otel_train.core.events import ENTER, LEAVE, Forward
+from otel_train.core.events import LEAVE
 from otel_train.core.patches import Args, Kwargs
 from otel_train.core.settings import Settings
 from otel_train.core.work import Count
-from otel_train.probe.analysis import contents, precision
+from otel_train.probe.analysis import precision, tokens
 from otel_train.probe.analysis.batches import (
-    Inputs,
-    map_tensors,
     signature,
     tensors_in,
-    without_floats,
 )
 from otel_train.probe.analysis.changes import ModelChanges
 from otel_train.probe.analysis.flops import audit, watch
@@ -29,83 +25,101 @@ from otel_train.probe.analysis.ownership import Ownership
 from otel_train.probe.analysis.tokens import Shape
 from otel_train.probe.compat import private, stack
 from otel_train.probe.device.selection import DeviceSelection
+from otel_train.probe.errors import Errors
 from otel_train.probe.forwards.backward_tracker import BackwardTracker
-from otel_train.probe.forwards.calls import Call, TrackedForward
+from otel_train.probe.forwards.calls import (
+    Call,
+    ForwardPlan,
+    TrackedForward,
+    join_round,
+    new_forward,
+)
 from otel_train.probe.forwards.counting import FlopCounting
-from otel_train.probe.forwards.estimate import Method
 from otel_train.probe.forwards.hooked_modules import HookedModules
-from otel_train.probe.forwards.lookups import Lookups
 from otel_train.probe.forwards.module_hooks import Callbacks, ModuleHooks
-from otel_train.probe.forwards.plans import ForwardPlan, Plans
-from otel_train.probe.forwards.rounds import join_round
-from otel_train.probe.library import declared
-from otel_train.probe.ooms import BatchShapes
+from otel_train.probe.forwards.plans import Plans
 from otel_train.probe.patching import Patcher
 from otel_train.probe.recorder import Recorder, ThreadState
+from otel_train.probe.step_clock import StepClock
+from otel_train.probe.surroundings import Surroundings
 
 FORWARDS_BEFORE_WARNING = 200
+_MAX_LOOKUPS = 4096
 
 
 class ForwardTracker:
-    """A call like an earlier one costs one look-up. The rest is for calls that are unusual."""
+    """The hooks on the model call it, on whichever thread runs the model.
+
+    A call goes through `_begin`, `_look_up` and `_end`. One that is like an earlier call costs one
+    look-up of its plan, and most of the other methods are for calls that are not.
+    """
 
     def __init__(
         self,
         recorder: Recorder,
+        clock: StepClock,
         patcher: Patcher,
         ownership: Ownership,
+        surroundings: Surroundings,
         devices: DeviceSelection,
+        errors: Errors,
         settings: Settings,
     ) -> None:
         self._recorder = recorder
+        self._clock = clock
         self._ownership = ownership
         self._devices = devices
-        self.changes = ModelChanges()
-        guard = patcher.guard
-        self.backwards = BackwardTracker(recorder, patcher, ownership, self._note_bypass)
-        lookups = Lookups(recorder, self.backwards, self._resting_part, self._begin, self._end)
-        callbacks = guard(self._begin), guard(self._end), guard(lookups.note)
-        self.modules = HookedModules(Callbacks(*callbacks, recorder.compiled))
-        self.counting = counting = FlopCounting(recorder, ownership, settings, self.changes.hurry)
-        self.plans = plans = Plans(counting, recorder, ownership)
-        self.on_unusual_call: Callable[[], object] = lambda: None
-        self.on_model_change: Callable[[], object] = lambda: None
-        self.next_call_is_unusual = True
-        self._declared_batch: Shape | None = None
+        self._errors = errors
+        self._batch_shapes = errors.ooms.batch_shapes
         self._forwards_left = FORWARDS_BEFORE_WARNING  # and 0 from the first update on
-        self._begin_plan = guard(plans.begin, "flops")
-        self._end_plan = guard(plans.end, "flops")
-        self._settle_counts = guard(counting.settle, "flops")
-        self.on_error: Callable[[str], object] = lambda _: None  # given the phase
-        self.batch_shapes = BatchShapes()
-        self.signature: tuple[Any, ...] = ()  # of the call that began the last counted forward
-        self._parts = devices.parts
-        self._before_forward = guard(devices.before_forward, "device")
-        self._after_forward = guard(devices.after_forward, "device")
-        plans.stage_shapes.append(self._shape_from_library)
-        recorder.on_post.update(
-            enter=self._begin_traced, leave=self._end_traced, embed=lookups.note_shape
-        )
+        self.next_call_is_unusual = True
+
+        guard = patcher.guard
+        eager = Callbacks(guard(self._begin), guard(self._end), guard(self._look_up))
+        traced = Callbacks(self._begin_traced, self._end_traced, self._look_up_traced)
+        self.modules = HookedModules(eager, traced, recorder.compiled)
+        self.changes = ModelChanges()
+        self.counting = FlopCounting(recorder, ownership, settings, self.changes)
+        self.plans = Plans(self.counting, recorder, ownership)
+        self.backwards = BackwardTracker(recorder, clock, patcher, ownership, self._explain_bypass)
+
+        # A failure in one of these loses only what that one gives.
+        self.look_at_callers = guard(surroundings.look_at_callers)
+        self._count_parameters = guard(surroundings.count_parameters)
+        self._begin_plan = guard(self.plans.begin, "flops")
+        self._end_plan = guard(self.plans.end, "flops")
+        self._settle_counts = guard(self.counting.settle, "flops")
+
+        clock.closing_passes.add(self._close_passes)
+        clock.after_first_update.add(guard(self._check_parts))
         patcher.on_undo(self.modules.remove)
         patcher.on_undo(watch.remove_stopped)
         patcher.on_undo(lambda: self._close(recorder.threads.state))
 
     def follow_models(self) -> None:
-        """The models, or the layers in them, are no longer those that the plans were made for."""
+        """Hook the models anew, since they or their layers are not those that the plans are for."""
         self.plans.clear()
         self.modules.scan()
         self.changes.follow(self._ownership.models())
         self.next_call_is_unusual = True
 
-    def _resting_part(self, embedding: Any) -> HookedModule | None:
-        return self.modules.resting(embedding)
+    def follow_adapters(self, outer: nn.Module) -> None:
+        """If `outer` has been put around a model of ours, it stands for that model from now on."""
+        if any(model.wrap_in(outer) for model in self._ownership.references):
+            self.modules.wrap_in(outer)
+            self.follow_models()
+            self._count_parameters()
 
-    def declare_batch(self, shape: Shape) -> None:
-        self._declared_batch = shape
+    def stop_counting_flops(self) -> None:
+        """Give up watching this thread's call, since a graph's replay hides its products."""
+        call = self._recorder.threads.state.call
+        if call is not None and call.watch is not None:
+            call.watch.counter.failure = watch.COMPILED
 
     # As a call begins.
 
     def _begin(self, hooked: HookedModule, args: Args, kwargs: Kwargs) -> None:
+        """Open a call, unless it runs inside another or is no batch."""
         recorder = self._recorder
         state = recorder.threads.state
         if (call := state.call) is not None and (
@@ -149,9 +163,9 @@ class ForwardTracker:
         return is_inside
 
     def _begin_traced(
-        self, hooks: ModuleHooks, training: bool, autocasts: list[Any], args: Any, kwargs: Kwargs
+        self, hooked: HookedModule, training: bool, autocasts: list[Any], args: Any, kwargs: Kwargs
     ) -> None:
-        state, hooked = self._recorder.threads.state, hooks.subject
+        state = self._recorder.threads.state
         if state.call is None:
             if self.next_call_is_unusual:
                 self._choose_device(state, args, kwargs)
@@ -172,6 +186,7 @@ class ForwardTracker:
         autocast: Any,
         traced: bool = False,
     ) -> None:
+        """Make the thread's call, and find its plan or else begin to count it."""
         recorder, plan = self._recorder, None
         if hooked.whole and grad and training and state.round is None:
             forward = TrackedForward()
@@ -193,7 +208,7 @@ class ForwardTracker:
             key = hooked, grad, training, autocast, changes.trainable, signature(args, kwargs)
             call.key, plan = key, self.plans.by_key.get(key)
             if forward.lead is hooked:
-                self.signature = key[-1]
+                self._batch_shapes.latest = key[-1]
             if plan is None or self.next_call_is_unusual:
                 plan = self._prepare(state, call, key)
         elif hooked.whole:
@@ -201,10 +216,8 @@ class ForwardTracker:
         if state.trains:
             if recorder.device_clock is not None and recorder.captured is None:
                 recorder.device_clock.follow_stream()
-                if self._parts.is_measuring and grad and not traced:
-                    self._before_forward()
             if not traced:
-                recorder.append((ENTER, recorder.now(), forward))
+                self._clock.begin_forward(forward, grad)
         if plan is not None:
             call.plan, estimate = plan, plan.estimate
             estimate.calls += 1
@@ -227,8 +240,8 @@ class ForwardTracker:
         hooked, self.next_call_is_unusual = call.hooked, False
         hooked.called = True
         if call.forward.lead is hooked:
-            self.batch_shapes.note(key[-1])
-            self.on_unusual_call()
+            self._batch_shapes.note(key[-1])
+            self.look_at_callers()
         self._choose_device(state, call.args, call.kwargs)
         # Hooks that Dynamo has traced must stay, or their going would recompile.
         if not call.traced:
@@ -240,7 +253,7 @@ class ForwardTracker:
         return self.plans.by_key.get(call.key)
 
     def _choose_device(self, state: ThreadState, args: Args, kwargs: Kwargs) -> None:
-        if state.trains or not self.backwards.arrivals:
+        if state.trains or not self._clock.arrivals:
             self._devices.choose([tensor.device for _, tensor in tensors_in((args, kwargs))])
 
     def _look_for_changes(self) -> None:
@@ -249,9 +262,60 @@ class ForwardTracker:
             self.follow_models()
             self.changes.check()
         if has_new_layers or has_thawed:
-            self.on_model_change()
+            self._count_parameters()
 
-    def _note_bypass(self, forward: TrackedForward) -> None:
+    # As it looks its tokens up.
+
+    def _look_up(self, hooks: ModuleHooks, args: Args, output: Any) -> None:
+        """Note the shape of the ids that have reached a token embedding."""
+        recorder = self._recorder
+        state = recorder.threads.state
+        call, ids = state.call, args[0] if args else None
+        is_planned = call is not None and call.plan is not None and call.hooked.whole
+        if is_planned and type(ids) is Tensor and is_grad_enabled() and not private.in_backward():
+            call.embedded += (ids.shape,)
+            return
+        if not isinstance(output, Tensor) or state.muted:
+            return
+        if private.is_no_batch() and not (call is not None and call.is_replay):
+            return
+        if recorder.compiled.has_news:
+            recorder.flush_pending()
+        shape = tokens.ids_shape(ids) if isinstance(ids, Tensor) else tokens.ids_shape(output, 1)
+        if (call := state.call) is None:
+            if is_grad_enabled():
+                self._look_up_outside_calls(hooks, args, output, shape)
+        elif is_grad_enabled() or private.in_custom_function() or not call.grad:
+            call.add_lookup(shape, precision.autocast_dtype(output.device.type))
+        elif len(call.other_lookups) < _MAX_LOOKUPS:
+            # A teacher's, unless the model's only embedding is a frozen one.
+            call.other_lookups += (shape,)
+
+    def _look_up_traced(self, shape: Shape, autocast: Any) -> None:
+        if (call := self._recorder.threads.state.call) is not None:
+            call.add_lookup(shape, autocast)
+
+    def _look_up_outside_calls(
+        self, hooks: ModuleHooks, args: Args, output: Tensor, shape: Shape
+    ) -> None:
+        embedding: Any = hooks.module()
+        state = self._recorder.threads.state
+        if (hooked := self.modules.resting(embedding)) is not None:
+            # It is a part whose own hooks had come off. It runs no product, so none was missed.
+            self._begin(hooked, args, {})
+            if state.call is not None:
+                self._look_up(hooks, args, output)
+                self._end(hooked, output)
+        elif hooks.subject:
+            # The script reached past every hooked module. Its tokens can still be counted.
+            forward = state.round = new_forward(state, None, embedding.training, True)
+            forward.tokens, forward.lookups = math.prod(shape), [shape]
+            forward.samples, forward.length = tokens.rows_and_length(shape, True)
+            autocast = precision.autocast_dtype(output.device.type)
+            forward.counts = (Count(None, precision.infer(embedding, autocast, None)),)
+            self.backwards.await_backward(forward, output)
+
+    def _explain_bypass(self) -> None:
         self.counting.explain(self.modules.all[0])
 
     # As it ends.
@@ -270,7 +334,7 @@ class ForwardTracker:
         self._close(state)
         # A forward that raised has None for its output, and its error is being handled.
         if output is None and sys.exc_info()[1] is not None:
-            self.on_error("forward" if call.grad else "eval")
+            self._errors.note_raised("forward" if call.grad else "eval")
         elif call.key is not None:
             self._fill_in(state, call, output)
             if call.is_replay or call.inner_loss is not None:
@@ -278,10 +342,10 @@ class ForwardTracker:
             elif call.grad:
                 self.backwards.await_backward(call.forward, output)
 
-    def _end_traced(self, hooks: ModuleHooks) -> None:
+    def _end_traced(self, hooked: HookedModule) -> None:
         state = self._recorder.threads.state
         call = state.call
-        if call is None or call.hooked is not hooks.subject:
+        if call is None or call.hooked is not hooked:
             return
         if call.depth:
             call.depth -= 1
@@ -301,6 +365,7 @@ class ForwardTracker:
             recorder.append((LEAVE, recorder.now_within(), call.forward))
 
     def _fill_in(self, state: ThreadState, call: Call, output: Any) -> None:
+        """Add the call's tokens and FLOPs to its forward, from its plan if that still holds."""
         plan: ForwardPlan | None = call.plan
         call.path = path = private.next_node_number() - call.first_node
         if (
@@ -317,56 +382,16 @@ class ForwardTracker:
             call.forward.counts += (Count(),)
             return
         plan.add_to(call.forward, call.grad)
-        recorder = self._recorder
-        if plan.has_values and recorder.captured is None:
-            inputs = Inputs(call.hooked.names, call.args, call.kwargs)
-            self._count_values(call.hooked, plan, inputs, call.forward)
-        elif plan.has_values:
-            # Counting takes a few small kernels, which must not become part of the script's graph.
-            given = map_tensors((call.args, call.kwargs), without_floats)
-            inputs = Inputs(call.hooked.names, *given)
-            count = partial(self._count_values, call.hooked, plan, inputs, is_replay=True)
-            call.forward.recounts += (count,)
-        if recorder.device_clock is not None and state.trains and call.grad:
-            self._after_forward()
+        if plan.has_values:
+            self.plans.count_values(call, plan)
+        if state.trains and call.grad:
+            for subscriber in self._clock.after_forward.all:
+                subscriber()
 
-    def _count_values(
-        self,
-        hooked: HookedModule,
-        plan: ForwardPlan,
-        inputs: Inputs,
-        forward: Forward,
-        is_replay: bool = False,
-    ) -> None:
-        stage = self._recorder.stage
-        contents.add_masks(forward, inputs, plan.shapes, stage)
-        documents = contents.find_documents(inputs)
-        contents.count_documents(forward, inputs, documents, stage)
-        if plan.estimate.method is not Method.NONE:
-            contents.add_documents(forward, documents, hooked.windows, stage)
-            contents.add_block_masks(forward, inputs, stage, are_rewritten=is_replay)
-
-    def _shape_from_library(
-        self, hooked: HookedModule, inputs: Inputs
-    ) -> tuple[Shape, bool] | None:
-        if self._declared_batch and hooked.whole and "input_ids" not in inputs.named:
-            hooked.is_stage = True
-            return self._declared_batch, False
-        for read in declared("stage_input"):
-            if (given := read(hooked.module())) is not None:
-                hooked.is_stage, hooked.sequence_shards = True, given.sequence_shards
-                return given.shape and (given.shape, False)
-        return None
-
-    # What other hooks tell it.
-
-    def stop_counting_flops(self) -> None:
-        """A graph is replayed, whose products a forward that is being watched will not show."""
-        call = self._recorder.threads.state.call
-        if call is not None and call.watch is not None:
-            call.watch.counter.failure = watch.COMPILED
+    # As a backward or an update comes.
 
     def before_backward(self, state: ThreadState) -> None:
+        state.round = None
         if state.call is not None and state.call.hooked.module() not in stack.running_modules():
             self._close(state)
         if not state.awaits_backward and state.call is None and self.modules.repair():
@@ -380,7 +405,8 @@ class ForwardTracker:
         if state.presumed:
             self.backwards.reach_presumed(state)
 
-    def before_update(self, state: ThreadState) -> None:
+    def _close_passes(self, state: ThreadState) -> None:
+        """At an update, forget the forwards that no backward has reached."""
         if state.call is not None:
             self._close(state)
         state.round, state.muted, self._forwards_left = None, False, 0
@@ -394,7 +420,7 @@ class ForwardTracker:
         if self.counting.unsettled:
             self._settle_counts()
 
-    def check_parts(self) -> None:
+    def _check_parts(self) -> None:
         """After the first backward: give up on FLOPs if a layer was trained out of our sight."""
         latest, modules, counting = self.backwards.latest, self.modules.all, self.counting
         if latest is None:

@@ -38,13 +38,13 @@ def _after_count_reset(probe: Probe, *_: Any) -> None:
 
 
 def _after_error(probe: Probe, args: Args, _: Any) -> None:
-    probe.device_errors.look_at(args[0])
-    if probe.layers is not None and probe.layers.is_measuring:
+    probe.errors.look_for_broken_device(args[0])
+    if probe.recorder.threads.state.runs_our_kernels:
         return
     in_allocator = isinstance(error := args[0], torch.OutOfMemoryError)
     is_new = in_allocator or (is_oom(error) and not is_oom(sys.exc_info()[1]))
     if is_new and (reading := probe.devices.memory.ran_out(in_allocator=in_allocator)):
-        probe.ooms.on_device(error, reading)
+        probe.errors.ooms.on_device(error, reading)
 
 
 PATCH = Patch(

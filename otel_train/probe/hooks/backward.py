@@ -19,7 +19,7 @@ def _before(probe: Probe, args: Args, kwargs: Kwargs) -> tuple[Any, ...] | None:
     else:
         places = (0, "tensors"), (1, "grad_tensors"), (5, "inputs")
         roots, weights, inputs = (argument(args, kwargs, *place) for place in places)
-    if not probe.updates:
+    if not probe.clock.updates:
         probe.ownership.note_backward(roots, follows_forward=state.awaits_backward)
     probe.forwards.backwards.follow(state, roots, inputs)
     return state, roots, weights
@@ -34,7 +34,7 @@ def _after(probe: Probe, begun: tuple[Any, ...] | None, result: Any) -> None:
     if begun is not None:
         state, roots, weights = begun
         if result is RAISED:
-            probe.forwards.on_error("backward")
+            probe.errors.note_raised("backward")
             probe.end_backward(state, None)
         elif weights is None and type(roots) is Tensor and roots.numel() == 1:  # loss.backward()
             probe.end_backward(state, ((probe.recorder.stage(roots), 1.0),))

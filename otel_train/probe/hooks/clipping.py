@@ -17,6 +17,8 @@ from otel_train.probe.probe import Probe
 
 
 class ClippingHooks:
+    """One run's callbacks around the functions that clip, on the thread that calls them."""
+
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
         self._recorder = probe.recorder
@@ -28,7 +30,6 @@ class ClippingHooks:
         self._clips_with_own_norm = False
         # The last norm from `get_total_norm`, if the scaler had yet to unscale its gradients.
         self._scaled_total: weakref.ref[Any] | None = None
-        probe.recorder.on_post["norm"] = self._after_traced_clip
 
     def _gradients(self) -> Iterator[Tensor | None]:
         return (p.grad for model in self._ownership.models() for p in model.parameters())
@@ -41,18 +42,14 @@ class ClippingHooks:
         self._note(self._unscaled.kind_of_norm(self._gradients()), events.WHOLE_MODEL, norm)
 
     def before_any_clip(self, args: Args, kwargs: Kwargs) -> Args:
-        if self._probe.layers is not None:
-            self._recorder.flush_pending()
-            self._probe.layers.before_change()
+        self._probe.clock.begin_change()
         return args
 
     def traced_clip_by_value(self, args: Args, kwargs: Kwargs) -> None:
-        if self._probe.layers is not None:
-            self._compiled.post("norm", None)
+        self._compiled.post(self._after_traced_clip, None)
 
     def _after_traced_clip(self, norm: Any) -> None:
-        if self._probe.layers is not None:
-            self._probe.layers.note_compiled_change()
+        self._probe.clock.after_compiled_change.notify()
         self._note_whole(norm)
 
     def before_clip(self, args: Args, kwargs: Kwargs) -> None:
@@ -63,7 +60,7 @@ class ClippingHooks:
             self._clip(parameters, argument(args, kwargs, 2, "total_norm"), is_own_norm)
 
     def traced_clip(self, args: Args, kwargs: Kwargs) -> None:
-        self._compiled.post("norm", argument(args, kwargs, 2, "total_norm"))
+        self._compiled.post(self._after_traced_clip, argument(args, kwargs, 2, "total_norm"))
 
     def before_old_clip(self, args: Args, kwargs: Kwargs) -> Any:
         """Its parameters. Until `model.parameters()` is used up, it shows whose they are."""
@@ -78,7 +75,7 @@ class ClippingHooks:
             self._clip(parameters, norm, True)
 
     def _clip(self, parameters: Any, norm: Any, is_own_norm: bool) -> None:
-        last, updates = self._last_clip, self._probe.updates
+        last, updates = self._last_clip, self._probe.clock.updates
         if last is not None and last[0] == updates and last[1]() is norm:
             return  # one norm for all, applied to the parameters a set at a time
         self._last_clip = (updates, weakref.ref(norm)) if isinstance(norm, Tensor) else None
@@ -103,7 +100,7 @@ class ClippingHooks:
         return (
             self._probe.optimizers.has_master
             or self._ownership.owns_any(parameters)
-            or (not self._probe.updates and not isinstance(parameters[0], nn.Parameter))
+            or (not self._probe.clock.updates and not isinstance(parameters[0], nn.Parameter))
         )
 
     def before_total(self, args: Args, kwargs: Kwargs) -> tuple[str, bool] | None:

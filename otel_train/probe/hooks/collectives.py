@@ -54,6 +54,8 @@ Begun = tuple[Time | None] | None
 
 
 class CollectiveHooks:
+    """One run's callbacks around waits. Those of the training thread and autograd's count."""
+
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
         self._recorder = probe.recorder
@@ -68,11 +70,11 @@ class CollectiveHooks:
         self._follows_backward = self._launch_holds_stream = False
         on_last = probe.patcher.guard(self._begin_wait, patch=PATCH)
         self._on_first_node = probe.patcher.guard(lambda _: private.after_last_gradient(on_last))
-        probe.discovery.evidence_providers.append(self._add_evidence)
+        probe.surroundings.discovery.evidence_providers.add(self._add_evidence)
 
     def _begin_wait(self) -> Begun:
         # Not on a thread that saves or loads in the background, nor while a graph is traced.
-        is_backward = self._probe.is_in_backward and private.in_backward()
+        is_backward = self._probe.clock.is_in_backward and private.in_backward()
         if not (is_backward or self._recorder.threads.state.trains) or private.in_fake_trace():
             return None
         self._recorder.append((events.WAIT_BEGIN, at := self._recorder.now_within(), None))

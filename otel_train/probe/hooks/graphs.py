@@ -14,7 +14,6 @@ from otel_train.probe.probe import Probe
 from otel_train.probe.recorder import Captured
 
 _WAITS = (events.WAIT_BEGIN, events.WAIT_END)
-_UPDATES = (events.OPTIMIZER_END, events.TRAINER_STEP_END, events.STEP)
 _NO_BUSY_TIME = (
     "No busy time: the waits for other ranks inside a CUDA graph cannot be timed. "
     "A straggler is named only if it is slow outside the graph."
@@ -22,6 +21,8 @@ _NO_BUSY_TIME = (
 
 
 class GraphHooks:
+    """One run's callbacks around captures and replays, on the thread that makes them."""
+
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
         self._recorder = probe.recorder
@@ -77,10 +78,7 @@ class GraphHooks:
             self._recorder.emit(events.WAIT_END)
         forwards: dict[int, TrackedForward] = {}
         for kind, _, value in captured if result is not RAISED else ():
-            if kind in _UPDATES:
-                self._probe.update(kind, self._staged_anew(value, forwards))
-            else:
-                self._recorder.note(kind, self._staged_anew(value, forwards))
+            self._probe.clock.replay(kind, self._staged_anew(value, forwards))
 
     def _staged_anew(self, value: Any, forwards: dict[int, TrackedForward]) -> Any:
         """`forwards` are this replay's copies of the captured ones, by the ids of those."""

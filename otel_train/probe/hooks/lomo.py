@@ -31,6 +31,8 @@ def _loss_scale(optimizer: Any) -> Any:
 
 
 class LomoHooks:
+    """One run's callbacks around such an optimizer's methods, on the training thread."""
+
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
         self._recorder = probe.recorder
@@ -62,12 +64,12 @@ class LomoHooks:
         if _has_overflowed(args[0]):
             return None  # it updates nothing, and its step has been counted as skipped
         loss, rate = argument(args, kwargs, 1, "loss"), argument(args, kwargs, 2, "lr")
-        return args[0], loss, rate, self._probe.updates
+        return args[0], loss, rate, self._probe.clock.updates
 
     def after_update(self, begun: tuple[Any, ...] | None, result: Any) -> None:
         if begun is not None and result is not RAISED:
             optimizer, loss, rate, updates = begun
-            if updates == self._probe.updates:  # or a parent's method has ended the step
+            if updates == self._probe.clock.updates:  # or a parent's method has ended the step
                 rate = getattr(optimizer, "lr", rate)
                 self._end_step(optimizer, loss, _loss_scale(optimizer), rate)
 
@@ -80,12 +82,12 @@ class LomoHooks:
         # What backward was called on is scaled, and with clipping it was called twice.
         if isinstance(loss, Tensor) and loss.numel() == 1:
             recorder.note(events.TRAINER_LOSS, (((recorder.stage(loss), 1.0),), True))
-        backwards = probe.forwards.backwards.arrivals
+        backwards = probe.clock.arrivals
         labels = probe.optimizers.learning_rates(tracked, optimizer, backwards)
         # The groups keep the rate that the optimizer was made with.
         rates = {} if rate is None else dict.fromkeys(labels, recorder.stage(rate))
         skipped = float(_has_overflowed(optimizer))
-        probe.update(events.OPTIMIZER_END, Update(id(optimizer), rates, skipped))
+        probe.clock.end_optimizer(id(optimizer), Update(rates, skipped), has_begun=False)
 
 
 _METHODS = (

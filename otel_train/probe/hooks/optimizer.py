@@ -32,12 +32,12 @@ _new_tuple = tuple.__new__
 
 
 class OptimizerHooks:
+    """One run's hooks on every optimizer. They run on the thread that steps it."""
+
     def __init__(self, probe: Probe) -> None:
-        self._probe = probe
         self._recorder = recorder = probe.recorder
         self._optimizers = probe.optimizers
-        self._layers = probe.layers
-        self._backwards = probe.forwards.backwards
+        self._clock = probe.clock
         # Whether a checkpoint's loader is making an optimizer's state with a dummy step,
         # and the ids of the states that it has made.
         self._is_priming = False
@@ -48,7 +48,6 @@ class OptimizerHooks:
         self._closure_listeners = SimpleNamespace(
             all=[WrapCallbacks(None, guard(self._after_closure))]
         )
-        recorder.on_post["optimizer"] = lambda optimizer: self._after(optimizer, True)
         probe.patcher.join(_runs, self)
 
     def _before(self, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> Any:
@@ -66,18 +65,17 @@ class OptimizerHooks:
         if tracked.rule is not None:
             optimizers.read_ahead(tracked, optimizer)
         state.optimizer = id(optimizer)
-        recorder.append((events.OPTIMIZER_BEGIN, recorder.now(), state.optimizer))
+        recorder.append((events.OPTIMIZER_BEGIN, recorder.now(), None))
         if kwargs and callable(closure := kwargs.get("closure")):
             return args, {**kwargs, "closure": wrapped(closure, self._closure_listeners)}
         if len(args) == 2 and callable(args[1]) and not isinstance(args[1], nn.Module):
             return (args[0], wrapped(args[1], self._closure_listeners)), kwargs
-        if self._layers is not None:
-            self._layers.before_change()
+        for subscriber in self._clock.before_change.all:
+            subscriber()
         return None
 
     def _after_closure(self, *_: Any) -> None:
-        if self._layers is not None:
-            self._layers.after_closure()
+        self._clock.after_closure.notify()
         self._recorder.note(events.CLOSURE_END)
 
     def _after(self, optimizer: Optimizer, compiled: bool = False) -> None:
@@ -96,30 +94,29 @@ class OptimizerHooks:
             if state.trains:
                 recorder.note(events.FOREIGN_UPDATE)
             return
+        has_begun = compiled or tracked.began_at is not None
         if compiled:
-            if self._layers is not None:
-                self._layers.note_compiled_change()
+            self._clock.after_compiled_change.notify()
             rates = self._rates_of_unseen_step(tracked, optimizer)
         else:
-            rates = optimizers.learning_rates(tracked, optimizer, self._backwards.arrivals)
+            rates = optimizers.learning_rates(tracked, optimizer, self._clock.arrivals)
         # A fused optimizer is called even for a step that it skips on the device.
         found_inf = optimizer.__dict__.get("found_inf")
         skipped = None if found_inf is None else recorder.stage(found_inf)
-        update = key, rates, skipped, False, compiled, tracked.why_no_rate
-        self._probe.update(events.OPTIMIZER_END, _new_tuple(Update, update))
+        self._clock.end_optimizer(key, _new_tuple(Update, (rates, skipped)), has_begun)
+
+    def after_compiled(self, optimizer: Optimizer) -> None:
+        self._after(optimizer, compiled=True)
 
     def _after_in_backward(self, optimizer: Optimizer) -> None:
-        probe = self._probe
+        clock = self._clock
         # There may be one for each parameter, and the first stands for them all.
-        if probe.updated_in_backward and self._optimizers.is_per_parameter(optimizer):
-            if not probe.updates:  # so that its state is counted in the memory
-                self._optimizers.find(optimizer, probe.is_in_backward)
+        if clock.updated_in_backward and self._optimizers.is_per_parameter(optimizer):
+            if not clock.updates:  # so that its state is counted in the memory
+                self._optimizers.find(optimizer, clock.is_in_backward)
             return
-        if (tracked := self._optimizers.find(optimizer, probe.is_in_backward)) is not None:
-            probe.updated_in_backward = True
-            rates = self._rates_of_unseen_step(tracked, optimizer)
-            update = Update(id(optimizer), rates, None, True, why_no_rate=tracked.why_no_rate)
-            self._recorder.note(events.OPTIMIZER_END, update)
+        if (tracked := self._optimizers.find(optimizer, clock.is_in_backward)) is not None:
+            clock.note_update_in_backward(Update(self._rates_of_unseen_step(tracked, optimizer)))
 
     def _rates_of_unseen_step(
         self, tracked: OptimizerState, optimizer: Optimizer
@@ -127,7 +124,7 @@ class OptimizerHooks:
         """For one in compiled code or in a backward, where `_before` does nothing."""
         if tracked.state_id != id(optimizer.__dict__.get("state")):
             self._look_at_state(tracked, optimizer, has_stepped=True)
-        rates = self._optimizers.learning_rates(tracked, optimizer, self._backwards.arrivals)
+        rates = self._optimizers.learning_rates(tracked, optimizer, self._clock.arrivals)
         self._optimizers.read_ahead(tracked, optimizer)
         return rates
 
@@ -135,15 +132,15 @@ class OptimizerHooks:
         self, tracked: OptimizerState, optimizer: Optimizer, *, has_stepped: bool
     ) -> None:
         """At an optimizer's first step, and at its first after it has loaded a state."""
-        probe, state = self._probe, vars(optimizer).get("state")
+        clock, state = self._clock, vars(optimizer).get("state")
         tracked.state_id, tracked.earlier = id(state), []
         callers = (f.f_locals.get("self") for f in stack.frames() if f.f_code.co_name == "step")
         tracked.rule = rule_for(optimizer, list(callers))
         # One that follows another over the same weights counts rounds of its own.
-        follows = probe.updates and not (probe.has_gradients or probe.is_in_backward)
+        follows = clock.updates and not (clock.has_gradients or clock.is_in_backward)
         if (follows and tracked.role is Role.WHOLE) or not isinstance(state, dict):
             return
-        if not probe.takes_trainers_step or self._recorder.captured is not None:
+        if not clock.finds_global_step or self._recorder.captured is not None:
             return
         is_primed = id(state) in self._primed
 
@@ -153,9 +150,9 @@ class OptimizerHooks:
 
         if counts := step_counts(optimizer):
             steps = derive(earlier_steps, *map(self._recorder.stage, counts))
-            self._recorder.note(events.EARLIER_STEPS, steps)
+            clock.note_earlier_steps(steps)
         elif not has_stepped and has_uncounted_steps(optimizer):
-            self._recorder.note(events.EARLIER_STEPS, None)
+            clock.note_earlier_steps(None)
 
     def before_priming(self, args: Args, kwargs: Kwargs) -> Any:
         optimizer = argument(args, kwargs, 0, "optim")
@@ -168,13 +165,11 @@ class OptimizerHooks:
             self._primed.add(id(optimizer.state))
 
     def zero_grad(self, args: Args, kwargs: Kwargs) -> None:
-        probe = self._probe
-        if (
-            probe.has_gradients
-            and not private.in_backward()
-            and self._recorder.flush_pending().trains
-        ):
-            holder = args[0]
+        """Gradients that are zeroed ahead of their update take their loss with them."""
+        clock, holder = self._clock, args[0]
+        if not clock.has_gradients or private.in_backward():
+            return
+        if self._recorder.flush_pending().trains and clock.optimizers_end_steps:
             if is_optimizer := isinstance(holder, Optimizer):
                 covers_model = self._optimizers.covers_model(holder)
             else:
@@ -195,7 +190,7 @@ def _pre_hook(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> Any:
 def _post_hook(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
     for run in _runs.all:
         if is_dynamo_compiling():
-            run.compiled.post("optimizer", optimizer)
+            run.compiled.post(run.after_compiled, optimizer)
         else:
             run.after(optimizer)
 

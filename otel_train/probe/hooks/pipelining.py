@@ -9,12 +9,8 @@ from torch import nn
 from otel_train.core.patches import RAISED, Args, Kwargs, Patch, Wrap
 from otel_train.core.weak import WeakIdentityMap
 from otel_train.probe.analysis import structure
-from otel_train.probe.analysis.batches import Inputs, is_integral
-from otel_train.probe.analysis.hooked_module import HookedModule
 from otel_train.probe.analysis.layout import meshes
 from otel_train.probe.analysis.layout.evidence import Evidence
-from otel_train.probe.analysis.tokens import Shape
-from otel_train.probe.compat import private
 from otel_train.probe.probe import Probe
 from otel_train.probe.reporter import Reporter
 
@@ -23,14 +19,15 @@ _SCHEDULES = "torch.distributed.pipelining.schedules"
 
 
 class PipelineHooks:
+    """One run's callbacks around schedules and stages, on the training thread."""
+
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
         self._report = Reporter(probe)
         self._schedules: WeakIdentityMap[Any, bool] = WeakIdentityMap()
         self._ranks: meshes.Group | None = None
         self._running = self._evaluating = False
-        probe.discovery.evidence_providers.append(self._add_evidence)
-        probe.forwards.plans.stage_shapes.append(_stage_shape)
+        probe.surroundings.discovery.evidence_providers.add(self._add_evidence)
 
     def _mute(self, muted: bool) -> None:
         if self._running:
@@ -74,7 +71,7 @@ class PipelineHooks:
             hooked.counts_batch = hooked.model() is models[0]
             hooked.is_stage = hooked.whole
         self._ranks = meshes.ranks_of(stages[0].group)
-        self._probe.discovery.settle_early()
+        self._probe.surroundings.discovery.settle_early()
         return True
 
     def _add_evidence(self, evidence: Evidence) -> None:
@@ -114,33 +111,6 @@ class PipelineHooks:
     def after_eval(self, begun: bool, result: Any) -> None:
         self._evaluating = False
         self._report.end_eval(begun, result)
-
-
-def _stage_shape(hooked: HookedModule, inputs: Inputs) -> tuple[Shape, bool] | None:
-    """A later stage is given (rows, length, width), or (tokens, width) beside their positions."""
-    states = inputs.tensors[0] if hooked.is_stage and inputs.tensors else None
-    if states is None:
-        return None
-    if is_integral(states):  # a first stage, perhaps traced into operators with no embedding
-        return (
-            None if hooked.has_embedding or len(states.shape) != 2 else (tuple(states.shape), True)
-        )
-    indexed = (t for t in inputs.tensors if is_integral(t) and len(t.shape) == 1)
-    if len(states.shape) == 2 and (positions := next(indexed, None)) is not None:
-        return tuple(positions.shape), True
-    if len(states.shape) != 3:
-        return None
-    positions = inputs.named.get("positions")
-    if positions is not None and len(positions.shape) == 2:
-        # Sequence parallelism cuts the states, and leaves their positions whole.
-        hooked.sequence_shards = max(positions.shape[1] // states.shape[1], 1)
-    if hooked.sequence_shards is None:
-        module = hooked.module()
-        is_whole = hasattr(states, "placements")
-        hooked.sequence_shards = (
-            1 if module is None or is_whole else private.sequence_shards(module)
-        )
-    return (states.shape[0], states.shape[1] * hooked.sequence_shards), True
 
 
 _Hooks = PipelineHooks

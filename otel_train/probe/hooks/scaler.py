@@ -20,6 +20,8 @@ _MODULE = "torch.amp.grad_scaler"
 
 
 class ScalerHooks:
+    """One run's callbacks around a scaler's methods, on the thread that calls them."""
+
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
         self._recorder = probe.recorder
@@ -27,9 +29,6 @@ class ScalerHooks:
         self._subclasses: WeakIdentitySet[type] = WeakIdentitySet()
         self._unscaled = probe.optimizers.unscaled
         self._has_updated = False
-        probe.recorder.on_post.update(
-            scale=self._note_scale, unscale=self._after_traced_unscale, new_scale=self._note_update
-        )
         self.follow_subclasses()
         sharded = "torch.distributed.fsdp.sharded_grad_scaler"
         probe.patcher.when_imported(sharded, self.follow_subclasses)
@@ -49,7 +48,7 @@ class ScalerHooks:
             self._note_scale(args[0])
 
     def traced_scale(self, args: Args, kwargs: Kwargs) -> None:
-        self._compiled.post("scale", args[0])
+        self._compiled.post(self._note_scale, args[0])
 
     def _note_scale(self, scaler: Any) -> None:
         if scaler.is_enabled():
@@ -64,17 +63,17 @@ class ScalerHooks:
 
     def before_unscale(self, args: Args, kwargs: Kwargs) -> None:
         if self._recorder.flush_pending().trains:
-            if self._probe.layers is not None:
-                self._probe.layers.before_change()
+            self._probe.clock.begin_change()
             self._note_unscale(args[0], argument(args, kwargs, 1, "optimizer"))
 
     def _after_traced_unscale(self, scaler: Any, optimizer: Any) -> None:
-        if self._probe.layers is not None:
-            self._probe.layers.note_compiled_change()
+        self._probe.clock.after_compiled_change.notify()
         self._note_unscale(scaler, optimizer)
 
     def traced_unscale(self, args: Args, kwargs: Kwargs) -> None:
-        self._compiled.post("unscale", args[0], argument(args, kwargs, 1, "optimizer"))
+        self._compiled.post(
+            self._after_traced_unscale, args[0], argument(args, kwargs, 1, "optimizer")
+        )
 
     def _note_unscale(self, scaler: Any, optimizer: Any) -> None:
         if scaler.is_enabled() and hasattr(optimizer, "param_groups"):
@@ -89,7 +88,7 @@ class ScalerHooks:
         self._note_update()
 
     def traced_update(self, args: Args, kwargs: Kwargs) -> None:
-        self._compiled.post("new_scale")
+        self._compiled.post(self._note_update)
 
     def _note_update(self) -> None:
         """The gradients stay unscaled until the scaler is given its next loss."""
@@ -98,7 +97,7 @@ class ScalerHooks:
     def before_step(self, args: Args, kwargs: Kwargs) -> tuple[Any, ...]:
         # A fused optimizer unscales as it steps, with no call of `unscale_`.
         self.before_unscale(args, kwargs)
-        return args[0], argument(args, kwargs, 1, "optimizer"), self._probe.updates
+        return args[0], argument(args, kwargs, 1, "optimizer"), self._probe.clock.updates
 
     def after_step(self, begun: tuple[Any, ...] | None, result: Any) -> None:
         """If the optimizer has not stepped by now, the scaler has skipped it."""
@@ -107,7 +106,7 @@ class ScalerHooks:
         (scaler, optimizer, updates), probe = begun, self._probe
         trains = self._recorder.flush_pending().trains
         if (
-            probe.updates != updates
+            probe.clock.updates != updates
             or self._recorder.captured is not None
             or not scaler.is_enabled()
         ):
@@ -115,12 +114,12 @@ class ScalerHooks:
         if hasattr(optimizer, "param_groups") and (
             tracked := probe.optimizers.find(optimizer, trains)
         ):
-            backwards = probe.forwards.backwards.arrivals
+            backwards = probe.clock.arrivals
             rates = probe.optimizers.learning_rates(tracked, optimizer, backwards)
             # One that works its own rate out has not done so for this step.
             if tracked.rule or (tracked.state_id is None and rule_for(optimizer, [])):
                 rates = {}
-            probe.update(events.OPTIMIZER_END, Update(id(optimizer), rates, skipped=1.0))
+            probe.clock.end_optimizer(id(optimizer), Update(rates, skipped=1.0), has_begun=False)
 
 
 _Hooks = ScalerHooks

@@ -12,6 +12,7 @@ from otel_train.core import launch
 from otel_train.core.facts import FactSheet
 from otel_train.core.faults import Faults
 from otel_train.core.records import Layout
+from otel_train.core.subscribers import Subscribers
 from otel_train.probe.analysis.layout import meshes
 from otel_train.probe.analysis.layout.evidence import Evidence
 from otel_train.probe.analysis.layout.given import misfit
@@ -22,6 +23,8 @@ from otel_train.probe.library import declared
 
 
 class Discovery:
+    """The training thread uses it. So does the background thread, until the first backward."""
+
     def __init__(
         self,
         facts: FactSheet,
@@ -36,7 +39,7 @@ class Discovery:
         self._given = given
         self._loss_reduction = loss_reduction
         # Further evidence, from the pipeline or the trainer that is found to be running.
-        self.evidence_providers: list[Callable[[Evidence], object]] = []
+        self.evidence_providers: Subscribers[[Evidence]] = Subscribers()
         self.pipeline_groups: set[frozenset[int]] = set()
         if loss_reduction is not None:
             self._facts.learn(loss_reduction=loss_reduction)
@@ -97,8 +100,7 @@ class Discovery:
     def _find(self, rank: int, world_size: int) -> tuple[Layout | str, Evidence]:
         evidence = Evidence()
         if meshes.world() is not None:
-            for provide in self.evidence_providers:
-                provide(evidence)
+            self.evidence_providers.notify(evidence)
             for from_library in declared("layout"):
                 from_library(evidence, self._modules())
             _from_modules(evidence, self._modules())

@@ -18,7 +18,6 @@ from otel_train.core.records import (
     StepRecord,
 )
 from otel_train.core.settings import Settings
-from otel_train.interpret.layers import layer_record
 from otel_train.interpret.pending import (
     Pending,
     PendingScalars,
@@ -27,7 +26,7 @@ from otel_train.interpret.pending import (
     host_time,
     reached_at,
 )
-from otel_train.interpret.shares import StepRecordBuilder
+from otel_train.interpret.shares import StepRecordBuilder, layer_record
 from otel_train.interpret.steps import StepAssembler
 from otel_train.interpret.timeline import Split, Stretch, Timeline
 

@@ -149,7 +149,7 @@ class DeviceClock:
         while index < len(marks) and not self._has_stopped:
             mark = marks[index]
             is_pair = self._anchor is not None and mark.wait_end in marks[index + 1 : index + 2]
-            passed = marks[index : index + 1 + is_pair]
+            passed = marks[index : index + 2] if is_pair else [mark]
             if not (self._time_wait(*passed) if is_pair else self._time_mark(mark)):
                 break  # it is on a stream that training has since left
             with contextlib.suppress(IndexError):  # the clock has been stopped meanwhile

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import numbers
 from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -20,13 +21,14 @@ from otel_train.core.patches import Args, Kwargs, Patch, Wrap, argument
 from otel_train.core.users import Undo, Users
 from otel_train.probe.analysis.learning_rates import rule_for
 from otel_train.probe.analysis.optimizers import OptimizerState, Role
-from otel_train.probe.analysis.step_counts import has_uncounted_steps, step_counts
 from otel_train.probe.compat import private, stack
 from otel_train.probe.library import declared
 from otel_train.probe.like_importlib_bootstrap.wrappers import WrapCallbacks, wrapped
 from otel_train.probe.probe import Probe
 
 _TORCH_PRIMERS = (("torch.distributed.checkpoint.state_dict", "_init_optim_state"),)
+# Parameters that often get no gradient, as experts do, have lower counts. So several are read.
+_COUNTS_READ = 64
 # Makes a NamedTuple without its constructor, which is written in Python.
 _new_tuple = tuple.__new__
 
@@ -148,10 +150,11 @@ class OptimizerHooks:
             steps = max(counts) - has_stepped
             return 0 if is_primed and steps == 1 else steps
 
-        if counts := step_counts(optimizer):
+        if counts := _step_counts(optimizer):
             steps = derive(earlier_steps, *map(self._recorder.stage, counts))
             clock.note_earlier_steps(steps)
-        elif not has_stepped and has_uncounted_steps(optimizer):
+        elif not has_stepped and isinstance(optimizer, SGD) and any(state.values()):
+            # Others may have filled their state as they were made.
             clock.note_earlier_steps(None)
 
     def before_priming(self, args: Args, kwargs: Kwargs) -> Any:
@@ -175,6 +178,27 @@ class OptimizerHooks:
             else:
                 covers_model = self._optimizers.module_covers_model(holder)
             self._recorder.note(events.ZERO_GRAD, (covers_model, is_optimizer))
+
+
+def _step_counts(optimizer: Optimizer) -> list[Any]:
+    """Numbers or one-element tensors. The largest is how many steps its state has behind it."""
+    states = [state for state in vars(optimizer)["state"].values() if isinstance(state, dict)]
+    if counts := [state["step"] for state in states if _is_count(state.get("step"))]:
+        return counts[:: len(counts) // _COUNTS_READ + 1]
+    defaults = getattr(optimizer, "defaults", {})
+    # `k` is also what Lookahead calls its period.
+    names = ("step", "k") if defaults.get("k") in (0, 1) else ("step",)
+    for name in names:
+        if counts := [g[name] for g in optimizer.param_groups if _is_count(g.get(name))]:
+            first = defaults.get(name)
+            return [
+                count - first if type(count) is type(first) is int else count for count in counts
+            ]
+    return []
+
+
+def _is_count(value: Any) -> bool:
+    return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, numbers.Real)
 
 
 def _pre_hook(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> Any:

@@ -89,7 +89,10 @@ def why_missing(patch: Patch, wrap: Wrap) -> str:
 
 
 class Patcher:
-    """One run's part in the patches. `on_lost` hears of each, or each part, that does not work."""
+    """One run's part in the patches, made on whichever thread instruments or imports.
+
+    `on_lost` hears of each patch, or each part of one, that does not work.
+    """
 
     def __init__(self, faults: Faults, on_lost: Callable[[Patch], object] = lambda _: None) -> None:
         self._faults = faults

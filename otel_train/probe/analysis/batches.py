@@ -159,7 +159,7 @@ def positional_names(module: nn.Module) -> tuple[str, ...]:
 
 
 class Inputs:
-    """One call's tensors by name, and its signature taken apart into sizes and all else."""
+    """One call's tensors by name, and its signature taken apart, for the thread that makes it."""
 
     __slots__ = ("block_masks", "found", "named", "numbers", "sizes", "structure", "tensors")
 

@@ -18,7 +18,7 @@ _LOOKS_FOR_OTHERS = 16
 
 
 class ModelChanges:
-    """It holds no module or parameter, so whatever the script drops is freed."""
+    """Looks at the model now and then, on the thread that runs it. It keeps nothing alive."""
 
     def __init__(self) -> None:
         self.due_at = 0.0

@@ -10,7 +10,7 @@ MAX_GROUPS = 8
 
 
 class Holder:
-    """One optimizer's labels."""
+    """One optimizer's labels. The thread that steps it uses them."""
 
     def __init__(self) -> None:
         # The id of the optimizer's list of groups, or None if they have yet to be given labels.
@@ -27,7 +27,7 @@ class GroupLabels:
     """A rebuilt optimizer takes over the old one's labels. One that steps beside it gets its own.
 
     Only the order of the steps decides, and not which objects are alive or what a shard holds. So
-    ranks that run the same loop arrive at the same labels.
+    ranks that run the same loop arrive at the same labels. The training thread uses it.
     """
 
     def __init__(self) -> None:

@@ -11,7 +11,10 @@ from otel_train.probe.analysis.batches import positional_names
 
 
 class HookedModule:
-    """The model itself, or a part of it through which the script may bypass the model's hooks."""
+    """The model itself, or a part of it through which the script may bypass the model's hooks.
+
+    The thread that runs the model uses it.
+    """
 
     def __init__(
         self, module: nn.Module, model: nn.Module, *, whole: bool, counts_batch: bool

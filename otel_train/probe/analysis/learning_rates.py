@@ -30,6 +30,8 @@ class UnknownRate(Exception):
 
 
 class Rule(NamedTuple):
+    """How to work out the rate of an optimizer that does not simply apply its `lr`."""
+
     # Given the optimizer and a group after the step, and what `before` gave for that group.
     formula: Callable[[Any, Group, Any], Formula]
     # Reads a value that the step uses and then replaces.

@@ -12,7 +12,7 @@ from otel_train.core.weak import WeakIdentitySet
 
 
 class UnscaledGradients:
-    """The optimizers that a scaler has unscaled since it began its present round."""
+    """The optimizers that a scaler has unscaled in its present round, on the training thread."""
 
     def __init__(self) -> None:
         self._optimizers: WeakIdentitySet[Any] = WeakIdentitySet()

@@ -20,7 +20,7 @@ _REST_FACTOR = 4
 
 
 class ModelReference:
-    """A weak one. Adapters may be merged and their wrapper dropped, and it is still our model."""
+    """A weak reference that outlives a wrapper of adapters. Any thread may follow it."""
 
     def __init__(self, model: nn.Module) -> None:
         self._outer, self._inner = weakref.ref(model), weakref.ref(adapted(model) or model)
@@ -37,6 +37,11 @@ class ModelReference:
 
 
 class Ownership:
+    """The models, their wrappers and their parameters.
+
+    The script's threads keep it up to date. The background thread only lists the modules.
+    """
+
     def __init__(self, modules: list[nn.Module]) -> None:
         self.references = [ModelReference(unwrap(module)) for module in modules]
         self._outer = WeakIdentitySet(modules)

@@ -15,7 +15,7 @@ DEVICE_TYPES = ("cuda", "xpu")
 
 
 class Device:
-    """A CUDA, ROCm or XPU device. Only for one that the script has made a context on already."""
+    """A CUDA, ROCm or XPU device on which the script has a context. Its threads use it."""
 
     def __init__(self, device: torch.device) -> None:
         self.place = device

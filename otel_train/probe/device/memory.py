@@ -14,7 +14,7 @@ from otel_train.probe.device.backend import DEVICE_TYPES, allocator_statistics
 
 
 class Memory:
-    """Only the script's own threads read, since a reading may wait with the GIL held."""
+    """Takes readings. Only the script's threads may, since one can wait with the GIL held."""
 
     def __init__(self) -> None:
         self.records: deque[Record] = deque(maxlen=4096)

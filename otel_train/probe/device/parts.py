@@ -31,7 +31,7 @@ _RISES_FOLLOWED = 12
 
 
 class MemoryParts:
-    """For the script's threads only. It keeps sizes, and no tensor."""
+    """Turns readings into parts, on the script's threads. It keeps sizes, and no tensor."""
 
     def __init__(self, memory: Memory, ownership: Ownership, optimizers: Optimizers) -> None:
         # Whether this step's forwards are being measured, and whether its end must be read.

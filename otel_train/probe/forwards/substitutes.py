@@ -27,7 +27,7 @@ OWN_MASK = "its flex_attention is given a BlockMask that is not among the model'
 
 
 class EndedCall:
-    """A call that has just ended, with all that it takes to count it afterwards."""
+    """A call that has just ended, with all that its thread needs to count it afterwards."""
 
     def __init__(
         self,

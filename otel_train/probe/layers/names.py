@@ -10,7 +10,10 @@ from otel_train.probe.analysis.structure import original_class, unwrap
 
 
 class LayerNames:
-    """Paths are those of `named_modules()`, without what wrappers such as FSDP's add to them."""
+    """Names each parameter's layer, on the training thread.
+
+    Paths are those of `named_modules()`, without what wrappers such as FSDP's add to them.
+    """
 
     def __init__(self, models: list[nn.Module], pp_rank: int) -> None:
         # For each module: its layer or, if it lies above the layers, the start of its own path.

@@ -15,7 +15,7 @@ _SCRIPTED_PRODUCT = re.compile(r"aten::(matmul|\w*mm|linear|einsum|conv\w+|\w+_a
 
 
 class BlindSpots:
-    """Autograd numbers its nodes. These are the ones made between two calls that the mode saw."""
+    """The autograd nodes made between two calls that the mode saw, on the counting thread."""
 
     def __init__(self) -> None:
         self._first = self._since = private.next_node_number()

@@ -41,7 +41,7 @@ VARIES = "its work changes from call to call at one input shape"
 
 
 class Counter(TorchFunctionMode):
-    """For one call of `model`, on the thread that makes it. `live` is False on fake tensors."""
+    """Counts one call's products, on the thread that makes it. `live` is False on fakes."""
 
     def __init__(self, model: nn.Module, *, live: bool) -> None:
         super().__init__()

@@ -48,6 +48,8 @@ class Setting(NamedTuple):
 
 
 class Found(NamedTuple):
+    """What a run on fake tensors has counted."""
+
     work: Work
     precision: Precision | None
     path: int  # how many autograd nodes it made
@@ -55,7 +57,7 @@ class Found(NamedTuple):
 
 
 class Failed(Uncountable):
-    """With what was seen up to the failure."""
+    """A run on fake tensors has failed. It holds what was seen up to then."""
 
     def __init__(self, reason: str, counter: Counter) -> None:
         super().__init__(reason)
@@ -71,7 +73,7 @@ def _is_part_of_forward(hook: Any) -> bool:
 
 
 class _Builder:
-    """Copies modules without their data, hooks, wrappers or sharding."""
+    """Copies modules without data, hooks, wrappers or sharding, on the training thread."""
 
     def __init__(
         self, models: list[nn.Module], device: torch.device, cast: torch.dtype | None

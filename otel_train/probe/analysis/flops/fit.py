@@ -19,7 +19,7 @@ class Fit:
     """FLOPs as a polynomial: linear in the batch size, quadratic in the other sizes that vary.
 
     It predicts only a shape that follows exactly from those counted, and only once a count has
-    agreed with what the earlier ones foretold and none has disagreed.
+    agreed with what the earlier ones foretold and none has disagreed. The training thread uses it.
     """
 
     def __init__(self) -> None:

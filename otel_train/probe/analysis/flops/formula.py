@@ -38,6 +38,8 @@ _SKIPPED = {*private.WRAPPERS.values(), "base_layer"} - {"module"}
 
 
 class _Node(NamedTuple):
+    """One module of the model, with its place in it and its weights."""
+
     path: tuple[str, ...]
     modules: tuple[nn.Module, ...]  # from the root down to this one
     weights: dict[str, Weight]
@@ -53,7 +55,7 @@ def _walk(
 
 
 class Formula:
-    """Per token: the matrices' FLOPs, and attention's for each position attended to."""
+    """A token's FLOPs in the matrices and in attention, worked out on the training thread."""
 
     def __init__(
         self,

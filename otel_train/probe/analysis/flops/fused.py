@@ -43,7 +43,7 @@ def whereabouts() -> tuple[nn.Module | None, Function | None]:
 
 
 class UnknownKernels:
-    """A custom operator or Function that does heavy work and runs no product that we can see."""
+    """Notes custom kernels that do heavy work with no product seen, on the counting thread."""
 
     def __init__(self, lineage: Lineage) -> None:
         self._lineage = lineage

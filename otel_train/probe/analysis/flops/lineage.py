@@ -15,6 +15,8 @@ _LOOKUPS = ("embedding", "embedding_bag")
 
 
 class _Origin(NamedTuple):
+    """What is known of where one tensor came from."""
+
     tensor: weakref.ref[Tensor]
     sources: frozenset[int]  # the ids of the parameters, if it is made from those alone
     # Inside a custom Function, such as a reentrant checkpoint, requires_grad does not spread.
@@ -24,6 +26,8 @@ class _Origin(NamedTuple):
 
 
 class Lineage:
+    """Follows which tensors are made from weights, on the thread whose call is counted."""
+
     def __init__(self) -> None:
         self._origins: dict[int, _Origin] = {}
         # The ids of the parameters that have been seen to meet data, or to be looked up in.

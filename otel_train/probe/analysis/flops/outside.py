@@ -74,6 +74,8 @@ def _contents(container: Any) -> list[Any]:
 
 
 class _Saved:
+    """The state that a fake run could change, which the training thread saves and puts back."""
+
     def __init__(self, roots: Iterable[Any]) -> None:
         self.restorers: list[Callable[[], None]] = []
         self.seen: dict[int, Any] = {}

@@ -22,6 +22,8 @@ WHOLE = Cut(1)
 
 
 class Shards:
+    """Tells how each product's weight is split, on the thread whose call is counted."""
+
     def __init__(self, model: nn.Module, *, live: bool) -> None:
         # Attention and other work with no weight is split if the last product's output was.
         self.heads_are_local = False

@@ -41,7 +41,7 @@ def obstacle(module: nn.Module) -> str | None:
 
 
 class Watch:
-    """Only the thread that starts it can stop it."""
+    """Keeps a Counter on a live call. Only the thread that starts it can stop it."""
 
     def __init__(self, model: nn.Module) -> None:
         self.counter = Counter(model, live=True)

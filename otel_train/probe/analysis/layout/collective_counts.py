@@ -10,7 +10,7 @@ from otel_train.probe.compat import private
 
 
 class CollectiveCounts(Source):
-    """Pipeline groups are left out, since their sends differ from stage to stage."""
+    """Any thread may read it. It leaves out pipeline groups, whose sends differ by stage."""
 
     def __init__(self, discovery: Discovery) -> None:
         self._discovery = discovery

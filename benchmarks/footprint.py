@@ -55,7 +55,7 @@ def _paced(instrumented: bool) -> list[float]:
 def cpu() -> None:
     bare, ours = _in_workers(_paced)
     training, others = (a - b for a, b in zip(ours, bare, strict=True))
-    print(f"At 10 steps/s, scraped every second: {training + others:.2%} of a core (target 0.3%)")
+    print(f"At 10 steps/s, scraped every second: {training + others:.2%} of a core (target 0.25%)")
     print(
         f"  training thread {training:.2%}, ours {others:.2%}; the bare loop takes {sum(bare):.2%}"
     )
@@ -143,7 +143,7 @@ def endpoint() -> None:
         size = _megabytes("VmRSS", node.endpoint_pid())
     middle, high = (quantiles(times[1:], n=100)[place] for place in (49, 98))
     print(f"Endpoint with 8 ranks and {series} series: {size:.0f} MB (target 80)")
-    print(f"  a scrape takes {middle:.0f} ms, and 99% take under {high:.0f} ms (target 50)")
+    print(f"  a scrape takes {middle:.0f} ms, and 99% take under {high:.0f} ms (target 25)")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import random
 import sys
 from multiprocessing.connection import Connection, Listener
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import fmean, stdev
 from typing import Any
 
 from tests.support.ports import free_port
@@ -73,14 +73,15 @@ def main(rounds: int = 150) -> None:
     added = {
         name: [a - b for a, b in zip(times[name], times[bare[name]], strict=True)] for name in bare
     }
-    by_hand = median(added["seven instruments by hand"])
-    shallow, deep = (median(times[name]) for name in bare_of.values())
+    # Means, since a median would leave out the work that only some steps do.
+    lightning = fmean(added["Lightning's Throughput"])
+    shallow, deep = (fmean(times[name]) for name in bare_of.values())
     print(f"The bare steps take {shallow:.0f} and {deep:.0f} µs. Added to them, in µs of CPU time:")
-    print(f"{'':28}{'training thread':>16}{'quartiles':>12}{'of by hand':>12}{'all threads':>13}")
+    print(f"{'':28}{'training thread':>16}{'error':>7}{'of Lightning':>14}{'all threads':>13}")
     for name, values in added.items():
-        low, middle, high = quantiles(values)
-        spread, whole = f"{low:.0f} to {high:.0f}", totals[name] - totals[bare[name]]
-        print(f"{name:28}{middle:16.0f}{spread:>12}{middle / by_hand:12.2f}{whole:13.0f}")
+        mean, error = fmean(values), stdev(values) / rounds**0.5
+        whole = totals[name] - totals[bare[name]]
+        print(f"{name:28}{mean:16.0f}{error:7.0f}{mean / lightning:14.2f}{whole:13.0f}")
 
 
 if __name__ == "__main__":

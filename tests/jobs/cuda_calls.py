@@ -1,5 +1,6 @@
 """Counts the CUDA calls, and the calls of our functions, in a step. A case is layout-layers."""
 
+import sys
 from collections import defaultdict
 
 import torch
@@ -7,9 +8,37 @@ import torch
 import otel_train
 from tests.jobs import harness
 from tests.support.cuda import CALLS, Net, calls, ids, own_device, shard
-from tests.support.models import our_calls, sgd
+from tests.support.models import sgd
 
 STEPS = 40
+COUNTED_STEPS = 8
+
+
+def on_autograds_thread(action):
+    leaf = torch.zeros((), device="cuda", requires_grad=True)
+    leaf.register_hook(lambda _: action())
+    leaf.backward()
+
+
+def our_calls_by_thread(step):
+    """How many functions of ours a mean step calls, on the training thread and on autograd's."""
+    counts = {"training": 0, "autograd": 0}
+
+    def counter(thread):
+        def note(frame, event, _):
+            if event == "call" and frame.f_globals.get("__name__", "").startswith("otel_train"):
+                counts[thread] += 1
+
+        return note
+
+    on_autograds_thread(lambda: sys.setprofile(counter("autograd")))
+    sys.setprofile(counter("training"))
+    for _ in range(COUNTED_STEPS):
+        step()
+    sys.setprofile(None)
+    found = {thread: count / COUNTED_STEPS for thread, count in counts.items()}
+    on_autograds_thread(lambda: sys.setprofile(None))
+    return found
 
 
 def count(name):
@@ -34,8 +63,7 @@ def count(name):
     bare = per_step()
     with otel_train.instrument(model, run_id=name, parallel={"dp": torch.distributed.group.WORLD}):
         added = {kind: ours - own for kind, ours, own in zip(CALLS, per_step(), bare, strict=True)}
-        # Ours are counted on this thread only, and not on autograd's.
-        return {"calls": added, "ours": min(our_calls(step) for _ in range(5))}
+        return {"calls": added, "ours": our_calls_by_thread(step)}
 
 
 if __name__ == "__main__":

@@ -201,7 +201,8 @@ def suspicion() -> Rules:
         "working": (Sign.WORKING, f"({busy} {overdue}) > bool {criteria.WORKING_SHARE:g}"),
         "behind": (
             Sign.BEHIND,
-            f"{COLLECTIVES} < bool on ({stage}) group_left () max by ({stage}) ({COLLECTIVES})",
+            f"{COLLECTIVES} == bool on ({stage}) group_left ()"
+            f" (min by ({stage}) ({COLLECTIVES}) < max by ({stage}) ({COLLECTIVES}))",
         ),
         "early": (
             Sign.BEHIND,

@@ -74,8 +74,8 @@ def _behind() -> Panel:
         table(
             "In a hang: who is behind, and where",
             f"Suspicion counts {Sign.WORKING:d} for working while the others wait, {Sign.BEHIND:d} "
-            f"for fewer collectives than the rank's stage, and {Sign.SILENT:d} for silence, since "
-            "a silent rank may only wait for its GPU. "
+            f"for the fewest collectives in the rank's stage, and {Sign.SILENT:d} for silence, "
+            "since a silent rank may only wait for its GPU. "
             f"On a CPU, silence adds {Sign.SILENT_ON_CPU:d}.",
             {**RANK_LABELS, **_AXES, "phase": "Phase"},
             [

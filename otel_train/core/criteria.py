@@ -79,7 +79,7 @@ class Sign(IntEnum):
     """What a rank's metrics can show in a hang. The rank whose signs add up highest is named."""
 
     SILENT = 1
-    BEHIND = 2  # it has started fewer collectives than its stage, or has yet to find its layout
+    BEHIND = 2  # it has started its stage's fewest collectives, or has yet to find its layout
     WORKING = 4  # its busy time goes on rising
     SILENT_ON_CPU = 8
 

@@ -101,11 +101,15 @@ def _works(now: Snapshot, then: Snapshot) -> bool:
 
 
 def _behind(ranks: list[RankState]) -> list[RankState]:
-    """Those that have yet to find their layout, or else have fewer collectives than their stage."""
+    """Those that have yet to find their layout, or else have their stage's fewest collectives.
+
+    A rank that waits for one of these can be behind the rest too, as the source of a broadcast is.
+    """
     early = [rank for rank in ranks if rank.snapshot.steps is None]
     if early and any("dp_rank" in rank.snapshot.labels for rank in ranks):
         return early
     counts = defaultdict(set)
     for rank in ranks:
         counts[rank.stage].add(rank.snapshot.collectives or 0)
-    return [rank for rank in ranks if (rank.snapshot.collectives or 0) < max(counts[rank.stage])]
+    fewest = {stage: min(own) for stage, own in counts.items() if len(own) > 1}
+    return [rank for rank in ranks if (rank.snapshot.collectives or 0) == fewest.get(rank.stage)]

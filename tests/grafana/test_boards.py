@@ -105,7 +105,7 @@ def test_a_hang_is_no_goodput_and_its_rank_is_listed_with_its_phase(tmp_path):
     values = {
         f"{asked('run', 'Goodput')} > 0.45 < bool 0.52": 1,
         f"max by (rank) (({asked('ranks', title, 'table', 1)}) > 0)": [({"rank": "3"}, 1)],
-        f"max by (rank) (({asked('ranks', title, 'table', 0)}) > 0)": [({"rank": "3"}, 3)],
+        f"max by (rank) (({asked('ranks', title, 'table', 0)}) > 0)": [({"rank": "3"}, 4 + 2)],
         f"max by (rank) (({asked('ranks', title, 'table', 2)}) > 0)": [({"rank": "3"}, 2)],
         f"count by (phase) ({phases})": [
             ({"phase": "forward"}, 1),

@@ -48,6 +48,14 @@ STORIES = {
         "TrainStalled",
         "stuck in forward",
     ),
+    "the source of a broadcast waits for the stuck rank, and is behind the rest too": Case(
+        lambda job: (
+            all_wait(job).set(pp=1).set(0, collectives_behind=1).set(2, collectives_behind=2)
+        ),
+        2,
+        "TrainStalled",
+        "stuck in backward",
+    ),
     "a waiting rank is silent on a full launch queue": Case(
         lambda job: stuck(job, 3).set(0, frozen=True), 3, "TrainStalled", "stuck in forward"
     ),

@@ -9,8 +9,8 @@ import transformers
 from accelerate.state import AcceleratorState
 
 import otel_train
-from otel_train.core import incidents
-from otel_train.incidents import status
+from otel_train.core import criteria
+from tests.support.accounts import diagnose
 from tests.support.models import clean
 from tests.support.processes import eventually
 from tests.support.run_logs import as_csv, column
@@ -104,13 +104,12 @@ def test_after_an_early_stop_only_further_training_can_stall(
     run = otel_train.instrument(model := Net(), total_steps=total_steps)
     model.stop_at = 4
     fit(model, tmp_path / "first", 50)
-    monkeypatch.setattr(incidents, "STALL_SECONDS", 3.0)
-    monkeypatch.setattr(incidents, "STALL_STEPS", 0)
-    monkeypatch.setattr(status, "STALL_STEPS", 0)
+    monkeypatch.setattr(criteria, "STALL_SECONDS", 3.0)
+    monkeypatch.setattr(criteria, "STALL_STEPS", 0)
     time.sleep(6)
     now = clean(run)
     assert (now.global_step, now.target_steps, now.incidents["stall"]) == (4, 4, 0)
-    assert status.diagnose([now]) == ("The run has taken its last step.", True, ())
+    assert diagnose([now]) == ("The run has taken its last step.", True, ())
 
     optimizer = model.configure_optimizers()
     model(torch.ones(4))["loss"].backward()

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 import otel_train
 from tests.support.models import Gpt, clean, ids, loss_of, model_t, sgd, train
+from tests.support.processes import eventually
 
 NAP = 0.03
 
@@ -102,9 +103,9 @@ def test_a_pause_goes_to_its_phase_and_stays_out_of_tokens_and_rates(case, tmp_p
     pause(model, run, tmp_path)
     train(model, 2)
     elapsed = time.perf_counter() - started
-    time.sleep(0.1)  # time that was published under a first guess is made up for from here
+    # Time that was published under a first guess is made up for from here.
+    eventually(lambda: run.snapshot().phase_seconds[phase] >= 0.49, 20)
     now = clean(run)
-    assert now.phase_seconds[phase] >= 0.4
     assert 3 * now.step_seconds <= elapsed - 0.5
     assert (now.tokens, now.flops) == (256, 256 * 638_976)
     assert (now.last_checkpoint_time is not None) == (phase == "checkpoint")

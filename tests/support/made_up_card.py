@@ -3,6 +3,7 @@
 import time
 
 from otel_train.core import events
+from otel_train.core.evidence import Oom
 from otel_train.core.memory import PARTS, PartsRecord
 from otel_train.core.records import MemoryRecord
 from otel_train.core.sources import Source
@@ -19,7 +20,7 @@ class MadeUpCard(Source):
 
     def run_out(self):
         self.ooms += 1
-        self._session.probe.recorder.emit(events.OOM, (None, {"memory": "device"}))
+        self._session.probe.recorder.emit(events.OOM, (None, Oom(memory="device")))
 
     def poll(self, facts):
         self._session.facts.learn(gpu_uuid=f"GPU-{self._number:02}")

@@ -16,7 +16,8 @@ def main() -> None:
     heads = f"{'CUDA calls':>11}{'our functions':>15}{'on autograd':>13}"
     print(f"{'layout-layers':15}{heads}  by kind")
     for case, ranks in CASES.items():
-        found = run_cases("cuda_calls", ranks, [case])[0][case][0]
+        name = f"{case}-profiled"
+        found = run_cases("cuda_calls", ranks, [name])[0][name][0]
         calls = {name: count for name, count in found["calls"].items() if count}
         kinds = ", ".join(f"{count:.0f} {name}" for name, count in calls.items())
         ours = f"{sum(found['ours'].values()):15.0f}{found['ours']['autograd']:13.0f}"

@@ -1,4 +1,7 @@
-"""Counts the CUDA calls, and the calls of our functions, in a step. A case is layout-layers."""
+"""Counts the CUDA calls in a step. A case is layout-layers.
+
+With `-profiled` after that, it also counts the calls of our functions, which is slow.
+"""
 
 import sys
 from collections import defaultdict
@@ -42,7 +45,7 @@ def our_calls_by_thread(step):
 
 
 def count(name):
-    layout, layers = name.split("-")
+    layout, layers, *profiled = name.split("-")
     model = Net(int(layers)).cuda()
     model = shard(model) if layout == "fsdp2" else model
     optimizer, batch = sgd(model), ids()
@@ -52,18 +55,19 @@ def count(name):
         optimizer.step()
         optimizer.zero_grad()
 
-    def per_step():
-        for _ in range(20):
+    def per_step(warm_up, steps):
+        for _ in range(warm_up):
             step()
         before = [calls(kind) for kind in CALLS]
-        for _ in range(STEPS):
+        for _ in range(steps):
             step()
-        return [(calls(kind) - count) / STEPS for kind, count in zip(CALLS, before, strict=True)]
+        return [(calls(kind) - count) / steps for kind, count in zip(CALLS, before, strict=True)]
 
-    bare = per_step()
+    bare = per_step(3, 4)  # a bare loop makes the same calls in each step
     with otel_train.instrument(model, run_id=name, parallel={"dp": torch.distributed.group.WORLD}):
-        added = {kind: ours - own for kind, ours, own in zip(CALLS, per_step(), bare, strict=True)}
-        return {"calls": added, "ours": our_calls_by_thread(step)}
+        total = per_step(20, STEPS)
+        added = {kind: ours - own for kind, ours, own in zip(CALLS, total, bare, strict=True)}
+        return {"calls": added, "ours": our_calls_by_thread(step) if profiled else None}
 
 
 if __name__ == "__main__":

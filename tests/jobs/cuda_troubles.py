@@ -23,6 +23,8 @@ CULPRIT = 2
 # Long beside the host's own work, even where four ranks share two busy cores.
 LAYER_SECONDS = 0.05
 DELAY_SECONDS = 0.3
+# A healthy case has one try. Its device has so much work that a busy host never leaves it idle.
+HEALTHY_LAYER_SECONDS = 0.25
 
 
 def mesh_of(**sizes):
@@ -97,6 +99,9 @@ def train(name):
     kind, layout, place = name.split("-")
     step, flag = 0, Path(sys.argv[1], name)
     due = [place] if dist.get_rank() == CULPRIT else []
+    steps, layer_seconds = (9, LAYER_SECONDS) if kind == "slow" else (5, 0.002)
+    if place == "nowhere":
+        steps, layer_seconds = 17, HEALTHY_LAYER_SECONDS
 
     def until_the_test_has_looked():
         flag.touch()
@@ -105,7 +110,7 @@ def train(name):
 
     @torch.compiler.disable
     def after_layer():
-        gpu_work(LAYER_SECONDS if kind == "slow" else 0.002)
+        gpu_work(layer_seconds)
         if kind == "slow" and "gpu" in due:
             gpu_work(DELAY_SECONDS / 2)
         elif kind == "hang" and "gpu" in due and step == 3:
@@ -117,7 +122,7 @@ def train(name):
     given = {"parallel": {"dp": dist.group.WORLD}} if layout in ("gather", "backend") else {}
     run, optimizer = otel_train.instrument(model, run_id=name, **given), sgd(model, foreach=False)
     loss = torch.zeros((), device="cuda")
-    for step in range(9 if kind == "slow" else 5):
+    for step in range(steps):
         if kind == "slow" and "host" in due:
             time.sleep(DELAY_SECONDS)
         elif "host" in due and step == 3:

@@ -16,9 +16,8 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-import torch
-
 import otel_train
+from tests.jobs.harness import on_autograds_thread
 from tests.support.processes import fresh_node
 from tests.trainers.titan_cases import Case, run_cases
 
@@ -26,19 +25,11 @@ from tests.trainers.titan_cases import Case, run_cases
 WARM_UP = 35
 
 
-def _autograds_thread() -> int:
-    found = []
-    leaf = torch.zeros((), device="cuda", requires_grad=True)
-    leaf.register_hook(lambda _: found.append(threading.get_ident()))
-    leaf.backward()
-    return found[0]
-
-
 def take_turns(trainer: Any) -> None:
     """In a rank: note the CPU time of the training thread and autograd's in each step."""
     rank, steps = int(os.environ["RANK"]), trainer.config.training.steps
     own_step = trainer.train_step
-    autograd = time.pthread_getcpuclockid(_autograds_thread())
+    autograd = time.pthread_getcpuclockid(on_autograds_thread(threading.get_ident))
     seconds: list[float] = []
 
     def step(*args: Any) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, TypeVar
@@ -25,6 +25,11 @@ class Seen(Generic[_Evidence]):
     rank: RankState
     incident: Incident
     evidence: _Evidence
+
+
+def ranks_of(group: Iterable[Seen[_Evidence]]) -> list[RankState]:
+    """Each once, in the order of their first incidents."""
+    return list(dict.fromkeys(seen.rank for seen in group))
 
 
 @dataclass(frozen=True)

@@ -34,8 +34,8 @@ class BatchShapes:
             size = math.prod(shape)
             self._least, self._most = min(self._least, size), max(self._most, size)
 
-    def evidence(self, signature: tuple[Any, ...]) -> dict[str, Any]:
-        if not (shape := _first_shape(signature)):
+    def evidence(self) -> dict[str, Any]:
+        if not (shape := _first_shape(self.latest)):
             return {}
         is_largest = self._least < math.prod(shape) >= self._most
         return {"batch_shape": shape, "is_largest_batch": is_largest}
@@ -95,7 +95,7 @@ class Ooms:
         self._record(Oom(memory="host", **self._circumstances(error, phase), part_bytes=parts))
 
     def _circumstances(self, error: BaseException, phase: str) -> dict[str, Any]:
-        batch = {} if phase == "data" else self.batch_shapes.evidence(self.batch_shapes.latest)
+        batch = {} if phase == "data" else self.batch_shapes.evidence()
         return {"phase": phase, **sizes_in(str(error)), **batch}
 
     def _phase(self) -> str:

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from tests.support.processes import ROOT
-from tests.support.promtool import RULES, Story
+from tests.support.promtool import Story, rules_without_lifetime
 
 NAN = float("nan")
 EVER_FIRED = 'group without (alertstate) (max_over_time(ALERTS{alertstate="firing"}[1d]))'
@@ -382,16 +382,14 @@ def labels_of(alert, namespace="ml"):
 
 
 def shipped():
-    content = yaml.safe_load(RULES.read_text())
+    content = rules_without_lifetime()
     return content, [r for group in content["groups"] for r in group["rules"] if "alert" in r]
 
 
 @pytest.fixture(scope="module")
 def summaries_only(tmp_path_factory):
-    """promtool compares all of an alert's annotations or none. No alert reads the lifetime."""
+    """promtool compares all of an alert's annotations or none."""
     content, alerts = shipped()
-    for group in content["groups"]:
-        group["rules"] = [r for r in group["rules"] if "lifetime" not in r.get("record", "")]
     for alert in alerts:
         del alert["annotations"]["description"]
     path = tmp_path_factory.mktemp("rules") / "rules.yaml"

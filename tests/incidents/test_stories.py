@@ -7,7 +7,7 @@ from otel_train.cli import ranks
 from otel_train.incidents.account import account_of
 from otel_train.incidents.live import live_runs
 from tests.incidents.stories import STORIES
-from tests.support.promtool import RULES, STATUS_FIELDS, Story
+from tests.support.promtool import STATUS_FIELDS, Story, rules_without_lifetime
 
 HEALTHY_MINUTES, ALL_MINUTES = 2, 18
 # What the alerts in the table go by.
@@ -48,10 +48,7 @@ def test_one_reading_may_name_nobody_but_never_the_wrong_rank(name):
 
 
 def test_the_alerts(tmp_path):
-    rules = yaml.safe_load(RULES.read_text())
-    for group in rules["groups"]:  # no alert reads these, and they take the longest
-        group["rules"] = [r for r in group["rules"] if "lifetime" not in r.get("record", "")]
-    (path := tmp_path / "rules.yaml").write_text(yaml.safe_dump(rules))
+    (path := tmp_path / "rules.yaml").write_text(yaml.safe_dump(rules_without_lifetime()))
     expected = []
     for name, case in STORIES.items():
         fired = f'max_over_time(ALERTS{{alertstate="firing", run_id="{name}"}}[1d])'

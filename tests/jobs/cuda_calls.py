@@ -17,12 +17,6 @@ STEPS = 40
 COUNTED_STEPS = 8
 
 
-def on_autograds_thread(action):
-    leaf = torch.zeros((), device="cuda", requires_grad=True)
-    leaf.register_hook(lambda _: action())
-    leaf.backward()
-
-
 def our_calls_by_thread(step):
     """How many functions of ours a mean step calls, on the training thread and on autograd's."""
     counts = {"training": 0, "autograd": 0}
@@ -34,13 +28,13 @@ def our_calls_by_thread(step):
 
         return note
 
-    on_autograds_thread(lambda: sys.setprofile(counter("autograd")))
+    harness.on_autograds_thread(lambda: sys.setprofile(counter("autograd")))
     sys.setprofile(counter("training"))
     for _ in range(COUNTED_STEPS):
         step()
     sys.setprofile(None)
     found = {thread: count / COUNTED_STEPS for thread, count in counts.items()}
-    on_autograds_thread(lambda: sys.setprofile(None))
+    harness.on_autograds_thread(lambda: sys.setprofile(None))
     return found
 
 

@@ -9,6 +9,14 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, debug
 
 
+def on_autograds_thread(action):
+    """Call `action` on the thread that runs a CUDA backward. Gives its result."""
+    results, leaf = [], torch.zeros((), device="cuda", requires_grad=True)
+    leaf.register_hook(lambda _: results.append(action()))
+    leaf.backward()
+    return results[0]
+
+
 def main(cases, fresh_groups=True, backend="gloo", **options):
     """Arguments: a folder for each rank's results, then the names of the cases to run."""
     torch.set_num_threads(1)
@@ -25,9 +33,7 @@ def main(cases, fresh_groups=True, backend="gloo", **options):
         if hasattr(debug, "_clear_sharding_prop_cache"):
             debug._clear_sharding_prop_cache()
             if backend == "nccl":  # autograd's device thread has a cache of its own
-                leaf = torch.zeros((), device="cuda", requires_grad=True)
-                leaf.register_hook(lambda _: debug._clear_sharding_prop_cache())
-                leaf.backward()
+                on_autograds_thread(debug._clear_sharding_prop_cache)
         else:
             DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
     Path(sys.argv[1], f"{dist.get_rank()}.json").write_text(json.dumps(results))

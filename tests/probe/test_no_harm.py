@@ -62,7 +62,7 @@ def test_weights_and_random_state_are_bit_identical(monkeypatch, build, counted_
         train(model, 20, batches.__next__, torch.optim.AdamW(model.parameters()))
         if run:
             now = clean(run)
-            assert (now.steps, now.tokens, now.flops is not None) == (20, 2 * sum(lengths), True)
+            assert (now.steps, now.tokens, now.flops > 0) == (20, 2 * sum(lengths), True)
         tensors = [*model.state_dict().values(), torch.get_rng_state()]
         states = random.getstate(), numpy.random.rand(), getattr(model, "calls", None)
         return [t.numpy().tobytes() for t in tensors], states

@@ -5,6 +5,8 @@ import subprocess
 import zlib
 from collections import defaultdict
 
+import yaml
+
 from otel_train.core.catalogue import METRICS
 from otel_train.export.instruments import points
 from tests.support import fleet
@@ -14,6 +16,14 @@ RULES = ROOT / "deploy" / "prometheus" / "rules.yaml"
 SCRAPE_SECONDS = 60
 STATUS_FIELDS = ("info", "state", "start_time", "last_step_time", "age_seconds", "phase")
 _TICK_SECONDS = 10
+
+
+def rules_without_lifetime():
+    """The shipped rules, less those that take the longest and that no alert reads."""
+    content = yaml.safe_load(RULES.read_text())
+    for group in content["groups"]:
+        group["rules"] = [r for r in group["rules"] if "lifetime" not in r.get("record", "")]
+    return content
 
 
 class Story:

@@ -14,9 +14,10 @@ from otel_train.core.rank_state import RankState
 from otel_train.core.summaries import ABORTED_BY_NCCL, Fate, fate_of
 from otel_train.incidents import words
 from otel_train.incidents.finding import Finding, Section, StackGroup, numbers, subject, verb
-from otel_train.incidents.run_state import RunState, Seen
+from otel_train.incidents.run_state import RunState, Seen, ranks_of
 
 Failed = Seen[Crash]
+_LOST = Fate("died without a word")  # of a rank for which the endpoint has recorded nothing
 
 
 def find(run: RunState) -> Iterator[Finding]:
@@ -46,11 +47,7 @@ def find(run: RunState) -> Iterator[Finding]:
     if not causes:
         yield _after_stall(effects, run) if had_stalled else _without_cause(effects, run)
     for index, group in enumerate(causes.values()):
-        yield _cause(group, [] if index else _ranks(effects), run, is_first=not index)
-
-
-def _ranks(failures: list[Failed]) -> list[RankState]:
-    return [failed.rank for failed in failures]
+        yield _cause(group, [] if index else ranks_of(effects), run, is_first=not index)
 
 
 def _failure(rank: RankState) -> Failed:
@@ -60,7 +57,7 @@ def _failure(rank: RankState) -> Failed:
     # A rank that has recorded no incident, as in an older version, still has its metrics.
     is_oom = (rank.snapshot.incident or {}).get("kind") == "oom"
     crash = Oom(fatal=True) if is_oom else Crash()
-    fate = Fate("died without a word") if rank.state == "lost" else fate_of(crash, None)
+    fate = _LOST if rank.state == "lost" else fate_of(crash, None)
     kind, step = "oom" if is_oom else "crash", rank.snapshot.global_step
     return Seen(rank, Incident(kind, step, fate.summary, rank.seen_at, crash), crash)
 
@@ -69,7 +66,7 @@ def _fate(failed: Failed) -> Fate:
     if failed.incident.summary == ABORTED_BY_NCCL.summary:
         return ABORTED_BY_NCCL
     if failed.rank.state == "lost" and not failed.evidence.lost:
-        return Fate("died without a word")
+        return _LOST
     return fate_of(failed.evidence, failed.incident.place)
 
 
@@ -87,7 +84,7 @@ def _first_departure(run: RunState) -> float:
 
 
 def _cause(group: list[Failed], effects: list[RankState], run: RunState, is_first: bool) -> Finding:
-    first, ranks, fate = group[0], _ranks(group), _fate(group[0])
+    first, ranks, fate = group[0], ranks_of(group), _fate(group[0])
     incident, crash, step = first.incident, first.evidence, first.incident.global_step
     who = subject(ranks, run) if is_first else f"{subject(ranks, run)} also"
     when = "" if step is None else f", after step {step:,}" if step else ", before any step"
@@ -153,7 +150,7 @@ def _advice(crash: Crash) -> str | None:
 
 
 def _after_stall(failures: list[Failed], run: RunState) -> Finding:
-    first, ranks = failures[0], _ranks(failures)
+    first, ranks = failures[0], ranks_of(failures)
     return Finding(
         "crash",
         Section.CURRENT,
@@ -168,7 +165,7 @@ def _after_stall(failures: list[Failed], run: RunState) -> Finding:
 
 def _without_cause(failures: list[Failed], run: RunState) -> Finding:
     """Every failure is the loss of a peer, so the cause lies with a rank that has not failed."""
-    ranks, failed_at = _ranks(failures), failures[0].incident.began_at
+    ranks, failed_at = ranks_of(failures), failures[0].incident.began_at
     effect = f"{subject(ranks, run)} failed on losing touch with a peer."
     unheard = [
         rank

@@ -12,7 +12,7 @@ from otel_train.core.rank_state import RankState
 from otel_train.incidents import words
 from otel_train.incidents.finding import Finding, Section, numbers, others, subject, verb
 from otel_train.incidents.hangs import hangs_of
-from otel_train.incidents.run_state import RunState, Seen
+from otel_train.incidents.run_state import RunState, Seen, ranks_of
 
 Slow = Seen[SlowStep]
 # By how many steps ranks may differ on when a step was slow, and on when a lasting rise began.
@@ -43,15 +43,13 @@ def find(run: RunState) -> Iterator[Finding]:
         # The first steps of a lasting rise may each be slow enough by themselves.
         lasting = None if reason.is_lasting else alike.get(reason._replace(is_lasting=True))
         if not (lasting and group[0].incident.global_step in _steps_near(lasting)):
-            slowed = set(_ranks(group))
-            waiting = _ranks([wait for wait in waits if not steps.isdisjoint(wait.incident.steps)])
+            slowed = set(ranks_of(group))
+            waiting = ranks_of(
+                [wait for wait in waits if not steps.isdisjoint(wait.incident.steps)]
+            )
             yield _cause(group, [rank for rank in waiting if rank not in slowed], run)
     if unexplained := [wait for wait in waits if wait.incident.global_step not in explained]:
         yield _only_waits(unexplained, run)
-
-
-def _ranks(group: list[Slow]) -> list[RankState]:
-    return list(dict.fromkeys(slow.rank for slow in group))
 
 
 def _reason(slow: Slow) -> _Reason:
@@ -82,7 +80,7 @@ def _repeats(group: list[Slow]) -> str:
 
 
 def _cause(group: list[Slow], waiting: list[RankState], run: RunState) -> Finding:
-    incident, evidence, ranks = group[0].incident, group[0].evidence, _ranks(group)
+    incident, evidence, ranks = group[0].incident, group[0].evidence, ranks_of(group)
     sentence = f"{subject(ranks, run)} slowed down. {incident.summary}{_repeats(group)}"
     if waiting:
         who = words.capitalised(others(waiting, len(ranks), run))
@@ -120,7 +118,7 @@ def _cost(group: list[Slow]) -> float:
 
 
 def _only_waits(group: list[Slow], run: RunState) -> Finding:
-    incident, ranks = group[0].incident, _ranks(group)
+    incident, ranks = group[0].incident, ranks_of(group)
     what = words.slow_step(incident.global_step, group[0].evidence)
     sentence = f"{subject(ranks, run)} waited for other ranks. {what}.{_repeats(group)}"
     section, waited = Section.PAST, set(ranks)

@@ -20,7 +20,7 @@ from otel_train.incidents.finding import (
     verb,
 )
 from otel_train.incidents.hangs import Stalled, grouped, hangs_of, mismatch, suspects_in
-from otel_train.incidents.run_state import RunState
+from otel_train.incidents.run_state import RunState, ranks_of
 
 _STACK_GROUPS = 4
 _SAME_ORDER = "Make every rank call the same collectives in the same order, on every branch."
@@ -56,7 +56,7 @@ class Hang:
         )
 
     def cause(self) -> Cause:
-        stalled = set(_ranks(self.stalled))
+        stalled = set(ranks_of(self.stalled))
         absent = [rank for rank in self._run.ranks if rank not in stalled]
         suspects = suspects_in(self.stalled)
         is_sure = bool(suspects) and suspects[0].suspicion >= Suspicion.IN_OWN_CODE
@@ -107,7 +107,7 @@ class Hang:
     def _stuck(self, stuck: list[Stalled]) -> Cause:
         groups = grouped(stuck, lambda one: one.incident.place and one.incident.place.place)
         first = groups[0][0]
-        ranks, stall = _ranks(groups[0]), first.incident
+        ranks, stall = ranks_of(groups[0]), first.incident
         evidence, who = first.evidence, subject(ranks, self._run)
         been = self._tense(ranks, "has been", "have been", verb(ranks, "was", "were"))
         it_is = "is" if self._is_going else "was"
@@ -144,7 +144,7 @@ class Hang:
         if first.may_be_launching:
             doubt = f"The GIL can also be held while {_FULL_QUEUE}. Then the rank only waits."
             advice = f"{advice} {doubt}" if advice else doubt
-        if elsewhere := _ranks([one for group in groups[1:] for one in group]):
+        if elsewhere := ranks_of([one for group in groups[1:] for one in group]):
             be = self._tense(elsewhere, "is", "are", verb(elsewhere, "was", "were"))
             sentence += f" {subject(elsewhere, self._run)} {be} stuck too, in other code."
         suspects = [*ranks, *elsewhere]
@@ -154,14 +154,14 @@ class Hang:
         return Cause(sentence, suspects, advice)
 
     def _waiting(self, waiting: list[Stalled], awaited: Sequence[RankState]) -> str:
-        who = words.capitalised(others(_ranks(waiting), len(awaited), self._run))
+        who = words.capitalised(others(ranks_of(waiting), len(awaited), self._run))
         wait = self._tense(waiting, "waits", "wait", "waited")
         *rarer, commonest = grouped(waiting, lambda one: one.awaited_name or one.incident.place)
         where = commonest[0].awaited_name or commonest[0].incident.place
         some = f", {len(commonest):,} of them" if rarer else ""
         there = f"{some} in {where}" if where else ""
         sentence = f"{who} {wait} for {verb(awaited, 'it', 'them')}{there}."
-        if silent := _ranks([one for one in waiting if one.may_be_launching]):
+        if silent := ranks_of([one for one in waiting if one.may_be_launching]):
             be = self._tense(silent, "is", "are", verb(silent, "was", "were"))
             sentence += f" {subject(silent, self._run)} {be} silent, as when {_FULL_QUEUE}."
         return sentence
@@ -174,13 +174,13 @@ class Hang:
             calls = [f"{call} on sizes {own}" for call, own in zip(calls, sizes, strict=True)]
         waited = "have waited" if self._is_going else "waited"
         sentence = (
-            f"{subject(_ranks(odd), self._run)} {did} {calls[0]} in {odd[0].place}, while "
-            f"{others(_ranks(usual), len(odd), self._run)} {did} {calls[1]} in "
+            f"{subject(ranks_of(odd), self._run)} {did} {calls[0]} in {odd[0].place}, while "
+            f"{others(ranks_of(usual), len(odd), self._run)} {did} {calls[1]} in "
             f"{usual[0].place}. They {waited} for each other for {self._length}."
         )
         # With as many on either side, nothing shows which is wrong.
         blamed = odd if len(odd) < len(usual) else [*odd, *usual]
-        return Cause(sentence, _ranks(blamed), _SAME_ORDER)
+        return Cause(sentence, ranks_of(blamed), _SAME_ORDER)
 
     def _awaited(self, ranks: list[RankState], predicate: str) -> str:
         return f"{subject(ranks, self._run)} {predicate}. {self._waiting(self.stalled, ranks)}"
@@ -220,14 +220,14 @@ class Hang:
         return Cause(self._awaited(paused, f"{be} in {phase}"), paused, is_harmless=True)
 
     def _all_wait(self) -> str:
-        ranks, commonest = _ranks(self.stalled), grouped(self.stalled, _wait_of)[-1]
+        ranks, commonest = ranks_of(self.stalled), grouped(self.stalled, _wait_of)[-1]
         waited = self._tense(ranks, "has waited", "have waited", "waited")
         where = commonest[0].awaited_name or commonest[0].place
         some = f", {len(commonest):,} of them" if len(commonest) < len(ranks) else ""
         return f"{subject(ranks, self._run)} {waited} for {self._length}{some} in {where}."
 
     def _deadlock(self) -> Cause:
-        if hidden := _ranks([one for one in self.stalled if one.evidence.device_is_silent]):
+        if hidden := ranks_of([one for one in self.stalled if one.evidence.device_is_silent]):
             return self._hidden(hidden)
         groups = grouped(self.stalled, _wait_of)
         collectives = [one.collective for one in self.stalled]
@@ -259,12 +259,8 @@ class Hang:
 
         groups = sorted(grouped(self.stalled, key), key=lambda group: group[0].rank not in suspects)
         shown = groups[: _STACK_GROUPS - 1] + groups[_STACK_GROUPS - 1 :][-1:]
-        found = (StackGroup(numbers(_ranks(g)), _title(g[0]), g[0].stack) for g in shown)
+        found = (StackGroup(numbers(ranks_of(g)), _title(g[0]), g[0].stack) for g in shown)
         return tuple(group for group in found if group.stack)
-
-
-def _ranks(stalled: Sequence[Stalled]) -> list[RankState]:
-    return [one.rank for one in stalled]
 
 
 def _wait_of(one: Stalled) -> object:

@@ -41,9 +41,8 @@ class DeviceClock:
         self.cpu_seconds = 0.0
         self._free = _pools[device.place]
         self._due: deque[DeviceMark] = deque()
-        self._anchor: DeviceMark | None = (
-            None  # the last mark that was timed from the one before it
-        )
+        # The last mark that was timed from the one before it.
+        self._anchor: DeviceMark | None = None
         self._time = 0.0  # of the last mark that the device is known to have passed
         self._behind_at = 0.0  # when the device was last seen to be short of the marks now due
         self._is_capturing = self._has_stopped = False

@@ -277,6 +277,19 @@ def test_a_lost_peer_is_not_put_down_to_the_network_before_the_others_are_heard_
     assert verdict.ranks == () and "Nothing has come from rank 1 since" in verdict.sentence
 
 
+@pytest.mark.parametrize(
+    ("steps", "blamed", "words"),
+    [(18, (), "Nothing has come from rank 1 for the step before"), (19, (0,), "NaN at step 20")],
+)
+def test_a_nan_is_not_put_down_to_the_rank_that_only_publishes_first(steps, blamed, words):
+    ranks = fleet.job(2, START, pp=1)
+    live(ranks, 40)
+    ranks[1].frozen, ranks[1].steps = True, steps
+    verdict = account_of(live(ranks, 40, incident("nonfinite", 40, loss="NaN"))).verdict
+    assert (verdict.ranks, verdict.healthy) == (blamed, False)
+    assert words in verdict.sentence
+
+
 def test_with_no_flight_recorder_it_is_not_said_that_no_rank_is_behind(tmp_path):
     waits = incident("stall", 29, place=LOOP, waits_for_ranks=True, collectives=[])
     assert why(write(tmp_path, *job(*[[waits, sample()]] * 2)))["toy"]["verdict"] == (

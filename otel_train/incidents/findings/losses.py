@@ -52,6 +52,14 @@ def _nonfinite_in_counters(run: RunState) -> Iterator[Finding]:
         )
 
 
+def _unheard_before(step: int, heard: list[RankState], run: RunState) -> list[RankState]:
+    """Ranks publish at different moments, so these may have had a bad loss before that step."""
+    if not run.has_counters:
+        return []
+    rest = set(run.running) - set(heard)
+    return [rank for rank in rest if (rank.snapshot.global_step or 0) < step - 1]
+
+
 def _nonfinite(group: list[Seen[Nonfinite]], run: RunState) -> Finding:
     origin, step = group[0], _step(group[0])
     first = [seen.rank for seen in group if _step(seen) == step]
@@ -60,6 +68,12 @@ def _nonfinite(group: list[Seen[Nonfinite]], run: RunState) -> Finding:
     is_now = is_open and run.is_going and origin.rank.state == "running"
     have = f"{verb(first, 'has', 'have')} a loss that is" if is_now else "had a loss that was"
     became = loss_became(origin.evidence.loss, step)
+    if is_now and (unheard := numbers(_unheard_before(step, [*first, *later], run))):
+        sentence = (
+            f"The loss {became}. Nothing has come from {words.ranks(unheard)} for the step before "
+            "it, so it is not known yet where that began."
+        )
+        return _finding(origin, [], [*first, *later], sentence, Section.CURRENT, None)
     sentence = f"{subject(first, run)} {have} not finite: it {became}."
     if later:
         sentence += f" It then spread to {others(later, len(first), run)}."

@@ -70,20 +70,22 @@ UNCLIPPED = "unclipped"
 
 
 class DeviceMark:
-    """A moment in the device's queue of work. The device's clock fills in when it got there."""
+    """A moment in the device's queue of work. The device's clock fills in when it got there.
 
-    __slots__ = ("correction", "device_event", "host_time", "is_exact", "time", "wait_end")
+    A step may make hundreds, so it has no constructor, and the defaults are the class's.
+    """
 
-    def __init__(self, host_time: float, device_event: Any = None) -> None:
-        self.host_time = host_time
-        self.device_event = device_event
-        self.wait_end: DeviceMark | None = None  # if it begins a wait that has since ended
-        # On the host's clock. None until the device is known to have got there.
-        self.time: float | None = None
-        # The part of the time since the last mark that only brings the two clocks together.
-        self.correction = 0.0
-        # False if the device never answered, so that `time` is only the host's.
-        self.is_exact = True
+    host_time: float
+    device_event: Any = None
+    wait_end: DeviceMark | None = None  # if it begins a wait that has since ended
+    # If it ends a step: whether the next step is a light one.
+    before_light_step: bool | None = None
+    # On the host's clock. None until the device is known to have got there.
+    time: float | None = None
+    # The part of the time since the last mark that only brings the two clocks together.
+    correction = 0.0
+    # False if the device never answered, so that `time` is only the host's.
+    is_exact = True
 
 
 class Late:

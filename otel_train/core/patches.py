@@ -40,6 +40,9 @@ class Wrap:
     # As for a patch, where this one function gives less than the whole patch does.
     gives: str | None = None
     withholds: tuple[str, ...] = ()
+    # For a function that a step calls hundreds of times, in place of any callbacks: this makes the
+    # wrapper, from the function and the `Users` that holds each run's hooks.
+    wrapper: Callable[[Any, Any], Any] | None = None
 
 
 @dataclass(frozen=True)

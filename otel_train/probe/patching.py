@@ -18,13 +18,18 @@ from otel_train.core.patches import Patch, Wrap
 from otel_train.core.users import Undo, Users
 from otel_train.probe.compat import private
 from otel_train.probe.like_importlib_bootstrap.redirect import redirect
-from otel_train.probe.like_importlib_bootstrap.wrappers import WrapCallbacks, named_method, wrapped
+from otel_train.probe.like_importlib_bootstrap.wrappers import (
+    WrapCallbacks,
+    named,
+    named_method,
+    wrapped,
+)
 
 # By the id of what holds the function, and its name there.
-_points: dict[tuple[int, str], Users[WrapCallbacks]] = {}
+_points: dict[tuple[int, str], Users[Any]] = {}
 
 
-def _point(owner: Any, name: str) -> Users[WrapCallbacks]:
+def _point(owner: Any, name: str, wrapper: Callable[[Any, Any], Any] | None) -> Users[Any]:
     if (id(owner), name) in _points:
         return _points[id(owner), name]
     function = inspect.getattr_static(owner, name)
@@ -35,19 +40,25 @@ def _point(owner: Any, name: str) -> Users[WrapCallbacks]:
     key = (id(function), "") if in_place else (id(owner), name)
 
     def install() -> Undo:
-        wrap = functools.partial(wrapped, listeners=point)
-        undo = redirect(function, wrap) if in_place else _replace(owner, name, wrap)
+        if in_place:
+            undo = redirect(function, lambda original: wrapped(original, point))
+        else:
+            undo = _replace(owner, name, wrapper, point)
         return lambda: (_points.pop(key), undo())
 
     point = _points.setdefault(key, Users(install))
     return point
 
 
-def _replace(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Undo:
+def _replace(owner: Any, name: str, wrap: Callable[[Any, Any], Any] | None, users: Any) -> Undo:
     # Read off its class, a pybind method is a plain function that would no longer bind.
     stored, original = vars(owner).get(name), getattr(owner, name)
     is_pybind = type(stored).__name__ == "instancemethod"
-    setattr(owner, name, wrapper := wrap(named_method(original, name) if is_pybind else original))
+    if wrap is not None:
+        wrapper = named(wrap(original, users), name)
+    else:
+        wrapper = wrapped(named_method(original, name) if is_pybind else original, users)
+    setattr(owner, name, wrapper)
 
     def undo() -> None:
         # If someone has wrapped ours in turn, it stays, with no listeners.
@@ -174,7 +185,8 @@ class Patcher:
             for callback in (wrap.before, wrap.after)
         )
         traced = wrap.traced and MethodType(wrap.traced, hooks)
-        self.join(_point(owner, wrap.path.rpartition(".")[2]), WrapCallbacks(before, after, traced))
+        point = _point(owner, wrap.path.rpartition(".")[2], wrap.wrapper)
+        self.join(point, hooks if wrap.wrapper else WrapCallbacks(before, after, traced))
 
     def undo(self) -> None:
         self._imports.cancel()

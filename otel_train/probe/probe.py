@@ -16,6 +16,7 @@ from otel_train.core.patches import RAISED
 from otel_train.core.records import Layout
 from otel_train.core.settings import Settings
 from otel_train.core.sources import Source
+from otel_train.probe.analysis.changes import ModelChanges
 from otel_train.probe.analysis.layout.collective_counts import CollectiveCounts
 from otel_train.probe.analysis.optimizers import Optimizers
 from otel_train.probe.analysis.ownership import Ownership
@@ -24,6 +25,7 @@ from otel_train.probe.device.selection import DeviceSelection
 from otel_train.probe.errors import Errors
 from otel_train.probe.forwards.tracker import ForwardTracker
 from otel_train.probe.layers.stats import LayerStats
+from otel_train.probe.light_steps import LightSteps
 from otel_train.probe.ooms import Ooms
 from otel_train.probe.patching import Patcher
 from otel_train.probe.recorder import Recorder, ThreadState
@@ -54,8 +56,19 @@ class Probe:
         self.surroundings = Surroundings(recorder, clock, patcher, ownership, layout, settings)
         self.devices = devices = DeviceSelection(recorder, clock, patcher, ownership, optimizers)
         self.errors = Errors(Ooms(recorder, clock, devices), patcher)
+        changes = ModelChanges()
+        self.light = LightSteps(recorder, clock, changes, optimizers, devices)
         self.forwards = ForwardTracker(
-            recorder, clock, patcher, ownership, self.surroundings, devices, self.errors, settings
+            recorder,
+            clock,
+            patcher,
+            ownership,
+            self.surroundings,
+            devices,
+            self.errors,
+            changes,
+            self.light,
+            settings,
         )
         if settings.layer_stats_every is not None:
             layers = LayerStats(recorder, clock, ownership, optimizers, settings.layer_stats_every)
@@ -67,7 +80,7 @@ class Probe:
         if private.graph_task_id() != -1:
             return None
         recorder = self.recorder
-        state = recorder.threads.state
+        state = recorder.detailed_state()
         if recorder.compiled.has_news or state.optimizer is not None:
             recorder.flush_pending()
         if not (state.trains or state.awaits_backward):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -21,7 +22,8 @@ from otel_train.probe.device import late
 from otel_train.probe.device.backend import DEVICE_TYPES, is_capturing
 from otel_train.probe.device.clock import DeviceClock
 
-LONG_QUEUE = 8192
+# Events that wait long outlive the young collections of garbage, and so bring full ones about.
+LONG_QUEUE = 384
 
 
 class ThreadState:
@@ -40,6 +42,7 @@ class ThreadState:
         self.muted = False
         # It is launching kernels of ours, whose OOM does not reach the script.
         self.runs_our_kernels = False
+        self.light: str | None = None  # where in a light step it is, or None in a detailed one
         self.call: Any = None  # of the model or a part of it
         self.round: Any = None  # the forward that the parts called so far make up
         self.newest: Any = None  # the first forward since the last backward
@@ -84,6 +87,7 @@ class Recorder:
         self.gc_pauses: deque[tuple[float, float]] = deque(maxlen=512)
         self.compiled = CompiledEventQueue()
         self.long_queue: Subscribers[[]] = Subscribers()
+        self.leaving_light_step: Subscribers[[ThreadState]] = Subscribers()
 
     def emit(self, kind: str, value: Any = None) -> None:
         """Append an event that tells where the time goes."""
@@ -111,7 +115,18 @@ class Recorder:
             self.long_queue.notify()
         return state
 
+    def detailed_state(self) -> ThreadState:
+        """This thread's state, with the call or forward that a light step has kept to itself.
+
+        The rest of the step is then detailed.
+        """
+        state = self.threads.state
+        if state.light is not None:
+            self.leaving_light_step.notify(state)
+        return state
+
     def _take_posts(self, state: ThreadState) -> None:
+        self.detailed_state()
         posts, phases = self.compiled.take()
         if phases and state.trains:
             self.emit(events.COMPILED, phases)
@@ -129,10 +144,11 @@ class Recorder:
             self.device_clock.stop()
         self.device_clock = clock
         self.now = perf_counter if clock is None else clock.mark
-        self.now_within = perf_counter if clock is None else clock.mark_within
+        self.now_within = partial(clock.mark, may_be_capturing=False) if clock else perf_counter
 
     def begin_capture(self) -> None:
         """What happens from here on happens only when the graph is replayed."""
+        self.detailed_state()
         self.captured = []
         self.append = self.captured.append
         self.now = self.now_within = lambda: None

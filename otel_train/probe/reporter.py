@@ -109,7 +109,7 @@ class Reporter:
 
     def mute_forwards(self, muted: bool) -> None:
         """While muted, what this thread calls of the model is taken for no batch."""
-        self._recorder.threads.state.muted = muted
+        self._recorder.detailed_state().muted = muted
 
     def begin_forward(self) -> bool:
         """For the time of a forward that does not go through the model's own."""
@@ -124,7 +124,8 @@ class Reporter:
 
     def end_backward(self, begun: bool, result: Any) -> None:
         if begun:
-            self._probe.end_backward(self._recorder.threads.state, None if result is RAISED else ())
+            state = self._recorder.detailed_state()
+            self._probe.end_backward(state, None if result is RAISED else ())
 
     def begin_step(self) -> None:
         """The step goes on past its optimizers, until `end_step`."""
@@ -136,7 +137,8 @@ class Reporter:
 
     def expect_trainer(self, *_: Any) -> None:
         """Have the next forward look up the stack for a trainer, and read its progress."""
-        self._probe.surroundings.expects_trainer = self._probe.forwards.next_call_is_unusual = True
+        self._probe.surroundings.expects_trainer = True
+        self._probe.forwards.expect_unusual_call()
 
     def end_trainer(self, _: Any, result: Any) -> None:
         """Once a trainer has returned, no further step is due, whatever its target was."""

@@ -8,10 +8,21 @@ from collections.abc import Callable
 from typing import Any
 
 from otel_train.core import events
-from otel_train.core.events import Forward, Scalar, Terms, Time, Update, derive, value_of
+from otel_train.core.events import (
+    DeviceMark,
+    Forward,
+    Scalar,
+    Terms,
+    Time,
+    Update,
+    derive,
+    value_of,
+)
 from otel_train.core.subscribers import Subscribers
 from otel_train.probe.recorder import Recorder, ThreadState
 
+FIRST_DETAILED_STEPS = 8
+DETAILED_EVERY = 64  # global steps, so that all ranks choose the same ones
 _NO_RESUMED_STEP = (
     "No resumed step: the optimizer has stepped before, but keeps no count of its steps, so the "
     "global step starts at 0. Pass start_step=."
@@ -35,6 +46,8 @@ class StepClock:
         self.is_in_backward = self.updated_in_backward = self.has_gradients = False
         # False once the script has given the global step itself.
         self.finds_global_step = start_step is None
+        self.allows_light_steps = False  # set by the patch of that name
+        self.may_be_light = False  # of the step in progress
 
         # Around a forward with gradients. One in compiled code is heard of only after it has run.
         self.before_forward: Subscribers[[]] = Subscribers()
@@ -50,10 +63,13 @@ class StepClock:
         self.closing_passes: Subscribers[[ThreadState]] = Subscribers()
         self.after_first_update: Subscribers[[]] = Subscribers()
         self.after_update: Subscribers[[]] = Subscribers()
+        # The optimizer with this id has ended a detailed step, and the next one may be light.
+        self.before_light_step: Subscribers[[int]] = Subscribers()
 
         self._recorder = recorder
         self._step_has_gradients = self._is_by_hand = False
         self._open_backwards = self._open_trainer_steps = 0
+        self._light_until = 0  # the steps up to this one may be light
         self._earlier_arrivals = 0  # as the outermost backward began
         self._round: set[int] = set()  # the ids of the optimizers that took part in the last step
         # The global step at our step 0, and at the latest trainer's. A count that an optimizer
@@ -113,6 +129,18 @@ class StepClock:
         else:
             self._recorder.append((events.BACKWARD_END, self._recorder.now_within(), loss))
 
+    def begin_light_backward(self, forward: Forward) -> None:
+        """For one that is inside no other, and is known to reach that forward."""
+        for subscriber in self.before_backward.all:
+            subscriber()
+        recorder = self._recorder
+        recorder.append((events.BACKWARD_BEGIN, recorder.now(), None))
+        recorder.append((events.GRADIENT, None, forward))
+        self._earlier_arrivals = self.arrivals
+        self.arrivals += 1
+        self._open_backwards = 1
+        self.is_in_backward = self._step_has_gradients = True
+
     # Updates.
 
     def begin_change(self) -> None:
@@ -135,11 +163,23 @@ class StepClock:
             recorder.append((events.OPTIMIZER_END, at, update))
             self._round = {optimizer}
             self._end_step(at)
+            if self.may_be_light:
+                self.before_light_step.notify(optimizer)
         else:
             recorder.append((events.OPTIMIZER_END, at, None))
             if is_new:
                 self._round.add(optimizer)
                 recorder.note(events.LATER_UPDATE, update)
+
+    def end_light_step(self, update: Update) -> None:
+        """The optimizer that ended the last step has ended this one, with no forward left over."""
+        self.has_gradients = False
+        self.updates += 1
+        for subscriber in self.after_update.all:
+            subscriber()
+        recorder = self._recorder
+        recorder.append((events.OPTIMIZER_END, at := recorder.now_within(), update))
+        self._end_step(at)
 
     def note_update_in_backward(self, update: Update) -> None:
         """The step then ends with the backward."""
@@ -154,6 +194,7 @@ class StepClock:
 
     def begin_trainer_step(self) -> None:
         """A trainer's own step has more to say after its optimizers are done."""
+        self._recorder.detailed_state()
         self._recorder.emit(events.ENTER, "optimizer")
         self._open_trainer_step()
 
@@ -191,7 +232,7 @@ class StepClock:
     def _count_update(self, *call: Any) -> bool:
         """False in a graph's capture. `call`, a function and its arguments, then awaits replays."""
         recorder = self._recorder
-        state = recorder.threads.state
+        state = recorder.detailed_state()
         if not state.has_trained:
             recorder.adopt(state)
         for close in self.closing_passes.all:
@@ -213,8 +254,19 @@ class StepClock:
         self._open_backwards = self._open_trainer_steps = 0
         self.steps += 1
         self._recorder.append((events.STEP_END, at, self.steps))
+        if self.steps >= self._light_until:
+            self._choose_detail()
+        if type(at) is DeviceMark:
+            at.before_light_step = self.may_be_light
+
+    def _choose_detail(self) -> None:
+        """If the next step may be light, so may all until the next that must be detailed."""
         if self._has_uncounted_steps and self.steps == 2:
             self._explain_uncounted_steps()
+        is_allowed = self.allows_light_steps and self.steps >= FIRST_DETAILED_STEPS
+        if is_allowed and (global_step := self.global_step) is not None:
+            self._light_until = self.steps + DETAILED_EVERY - 1 - global_step % DETAILED_EVERY
+        self.may_be_light = self.steps < self._light_until
 
     def replay(self, kind: str, value: Any) -> None:
         """Let an event happen that a CUDA graph has captured."""

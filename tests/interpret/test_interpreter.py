@@ -87,7 +87,8 @@ def on_device(lag, passed):
     """Makes marks that the device reaches `lag` after the host. It has got as far as `passed`."""
 
     def at(time):
-        mark = DeviceMark(time - lag)
+        mark = DeviceMark()
+        mark.host_time = time - lag
         mark.time = float(time) if time <= passed else None
         return mark
 

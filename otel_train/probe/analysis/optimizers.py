@@ -75,6 +75,13 @@ class Optimizers:
             tracked.size, tracked.holder.groups = len(optimizer.param_groups), None
         return tracked if tracked.is_ours else None
 
+    def plain(self, key: int) -> OptimizerState | None:
+        """The optimizer with this id, if each of its groups simply holds a rate that we show."""
+        tracked = self._tracked.get(key)
+        if tracked is None or tracked.rule is not None or None in tracked.holder.labels:
+            return None
+        return tracked
+
     def ours(self) -> list[Optimizer]:
         alive = (tracked.alive() for tracked in list(self._tracked.values()) if tracked.is_ours)
         return [optimizer for optimizer in alive if optimizer is not None]

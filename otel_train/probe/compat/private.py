@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -95,12 +96,12 @@ def is_no_batch() -> bool:
     )
 
 
-def stream_id_reader(device: torch.device) -> Callable[[], int]:
-    """Gives the id of the calling thread's current stream. The public way is many times slower."""
+def stream_reader(device: torch.device) -> Callable[[], tuple[int, ...]]:
+    """Gives the calling thread's current stream, id first. The public way is many times slower."""
     read = getattr(torch._C, f"_{device.type}_getCurrentStream", None)
     if read is None:
-        return lambda: int(getattr(torch, device.type).current_stream(device).stream_id)
-    return lambda: read(device.index)[0]
+        return lambda: (getattr(torch, device.type).current_stream(device).stream_id,)
+    return partial(read, device.index)
 
 
 def cuda_device_reader() -> Callable[[], int]:

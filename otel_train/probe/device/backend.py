@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -29,8 +28,8 @@ class Device:
         uuid = getattr(properties, "uuid", None)
         prefix = "GPU-" if self.is_nvidia else ""
         self.uuid = None if uuid is None else prefix + str(uuid).removeprefix("GPU-")
-        self.capturing = functools.partial(is_capturing, device.type)
-        self.stream_id: Callable[[], int] = private.stream_id_reader(device)
+        self.capturing: Callable[[], bool] = getattr(module, "is_current_stream_capturing", bool)
+        self.current_stream = private.stream_reader(device)
 
     def selected(self) -> Any:
         """A context manager that makes it the calling thread's current device."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from bisect import bisect_left
 from collections import defaultdict, deque
 from time import perf_counter
 from typing import Any
@@ -17,6 +16,7 @@ from otel_train.core.interruptions import pass_on_interruption, tolerating
 from otel_train.core.threads import Doorbell, start_thread
 from otel_train.probe.device.backend import Device
 from otel_train.probe.device.timing_events import RuntimeEvents, TimingEvents, TorchEvents
+from otel_train.probe.device.usual_waits import UsualWaits
 
 # Between two updates, the training thread asks the device only once this many marks are due.
 _MANY_MARKS = 2048
@@ -35,11 +35,13 @@ class DeviceClock:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.stream_id = device.stream_id()  # of the stream that training computes on
+        self.stream_id = device.current_stream()[0]  # of the stream that training computes on
         # When the device was last asked, or None if only the training thread can ask it.
         self.asked_at: float | None = None
         self.cpu_seconds = 0.0
+        self._index = device.place.index
         self._free = _pools[device.place]
+        self._usual = UsualWaits()
         self._due: deque[DeviceMark] = deque()
         # The last mark that was timed from the one before it.
         self._anchor: DeviceMark | None = None
@@ -58,54 +60,49 @@ class DeviceClock:
 
     def follow_stream(self) -> None:
         """Put later marks on the calling thread's current stream."""
-        if (stream_id := self.device.stream_id()) != self.stream_id:
+        if (stream_id := self.device.current_stream()[0]) != self.stream_id:
             self.stream_id, self._stream = stream_id, self._events.current_stream()
 
-    def mark(self) -> Time:
-        """The host's time if the device cannot be marked."""
-        self._ask_about_capture()
-        return self.mark_within()
+    def mark(self, *, may_be_capturing: bool = True) -> Time:
+        """The host's time if the device cannot be marked.
 
-    def _ask_about_capture(self) -> None:
+        Where no capture can have begun since the last mark, a call to the device is saved.
+        """
+        mark, events = DeviceMark(), self._events
+        mark.host_time = perf_counter()
+        if self._has_stopped:
+            return _unanswered(mark)
         try:
-            self._is_capturing = not self._has_stopped and self.device.capturing()
+            if may_be_capturing:
+                self._is_capturing = self.device.capturing()
+            if self._is_capturing:
+                return mark.host_time
+            if len(self._due) > _MANY_MARKS:
+                self.poll()
+            event = mark.device_event = self._free.pop() if self._free else events.create()
+            if events.current_index() != self._index or events.record_here(event, self._stream):
+                events.record(event, self._stream)
         except RuntimeError:
             pass_on_interruption()
             self.stop()  # the device has failed, and the script's next call to it will say so
-
-    def mark_within(self) -> Time:
-        """Saves a call to the device, where no capture can have begun since it was last asked."""
-        if self._has_stopped:
-            return _unanswered(DeviceMark(perf_counter()))
-        try:
-            if self._is_capturing:
-                return perf_counter()
-            if len(self._due) > _MANY_MARKS:
-                self.poll()
-            mark = DeviceMark(
-                perf_counter(), self._free.pop() if self._free else self._events.create()
-            )
-            self._events.record(mark.device_event, self._stream)
-        except RuntimeError:
-            pass_on_interruption()
-            self.stop()
-            return _unanswered(DeviceMark(perf_counter()))
+            return _unanswered(mark)
         self._due.append(mark)
         return mark
 
     def poll(self, seconds: float = 0.0) -> bool:
         """From a thread of the script's: time what the device has passed. True if that is all."""
-        self._ask_about_capture()
-        if self._due and not self._is_capturing and self._lock.acquire(timeout=seconds):
-            try:
-                # The runtime would make a context on whichever device is the thread's own.
-                with self.device.selected():
-                    self._read()
-            except RuntimeError:
-                pass_on_interruption()
-                self.stop()
-            finally:
-                self._lock.release()
+        try:
+            self._is_capturing = not self._has_stopped and self.device.capturing()
+            if self._due and not self._is_capturing and self._lock.acquire(timeout=seconds):
+                try:
+                    # The runtime would make a context on whichever device is the thread's own.
+                    with self.device.selected():
+                        self._read()
+                finally:
+                    self._lock.release()
+        except RuntimeError:
+            pass_on_interruption()
+            self.stop()
         return not self._due
 
     def refresh(self) -> bool:
@@ -140,51 +137,79 @@ class DeviceClock:
             self._answered.ring()
 
     def _read(self) -> None:
-        asked_at, marks, has_passed = perf_counter(), list(self._due), self._events.has_passed
-        if marks and not has_passed(marks[-1].device_event):
-            due = bisect_left(marks[:-1], True, key=lambda m: not has_passed(m.device_event))
-            marks = marks[:due]
-        index = 0
-        while index < len(marks) and not self._has_stopped:
-            mark = marks[index]
-            is_pair = self._anchor is not None and mark.wait_end in marks[index + 1 : index + 2]
-            passed = marks[index : index + 2] if is_pair else [mark]
-            if not (self._time_wait(*passed) if is_pair else self._time_mark(mark)):
-                break  # it is on a stream that training has since left
-            with contextlib.suppress(IndexError):  # the clock has been stopped meanwhile
-                for _ in passed:
-                    self._due.popleft()
-            index += len(passed)
-        self._behind_at = asked_at
+        asked_at = perf_counter()
+        if self._time_passed_marks(asked_at):
+            self._behind_at = asked_at
         if self.asked_at is not None:
             self.asked_at = asked_at
 
-    def _time_mark(self, mark: DeviceMark) -> bool:
+    def _time_passed_marks(self, now: float) -> bool:
+        """False if it has left some that the device may have passed."""
+        marks, first = list(self._due), 0
+        while first < len(marks) and not self._has_stopped:
+            # Each wait is two marks. Take the waits that follow each other, and the next mark.
+            last, final = first, len(marks) - 1
+            while self._anchor and last < final and marks[last].wait_end is marks[last + 1]:
+                last += 2
+            seconds = self._seconds_to(marks[last]) if last <= final else None
+            if last > first:
+                if seconds is None and self._usual.is_on_time(now - self._time):
+                    return False  # they can be estimated once the device has passed them all
+                if not self._time_waits(marks[first:last], seconds):
+                    break
+            if seconds is None:
+                break
+            self._time_mark(marks[last], seconds)
+            first = last + 1
+        return True
+
+    def _seconds_to(self, mark: DeviceMark) -> float | None:
+        """From the anchor. None until the device has passed it."""
+        if self._anchor is None:
+            return 0.0 if self._events.has_passed(mark.device_event) else None
+        return self._events.seconds_between(self._anchor.device_event, mark.device_event)
+
+    def _time_mark(self, mark: DeviceMark, seconds: float) -> None:
         anchor = self._anchor
         # The device got there after the host had asked it to, and after we saw that it had not.
-        earliest = max(mark.host_time, self._behind_at)
-        if anchor is None or anchor.time is None:
-            at = earliest
-        else:
-            seconds = self._events.seconds_between(anchor.device_event, mark.device_event)
-            if seconds is None:
-                return False
+        at = max(mark.host_time, self._behind_at)
+        if anchor is not None and anchor.time is not None:
             measured = anchor.time + seconds
-            at = min(max(measured, earliest), perf_counter())
+            at = min(max(measured, at), perf_counter())
             mark.correction = at - measured
         mark.time = self._time = at
         self._anchor = mark
+        self._usual.end_stretch(seconds, mark.before_light_step)
+        with contextlib.suppress(IndexError):  # the clock has been stopped meanwhile
+            self._due.popleft()
         if anchor is not None and anchor is not mark:
             self._free.append(anchor.device_event)
-        return True
 
-    def _time_wait(self, begin: DeviceMark, end: DeviceMark) -> bool:
-        """Only the wait's length matters, which takes one call and not two. It is put earlier."""
-        if (seconds := self._events.seconds_between(begin.device_event, end.device_event)) is None:
-            return False
-        begin.time = self._time
-        end.time = self._time = self._time + max(seconds, 0.0)
-        self._free += begin.device_event, end.device_event
+    def _time_waits(self, marks: list[DeviceMark], stretch_seconds: float | None) -> bool:
+        """Only a wait's length matters, which takes one call and not two. It is put earlier.
+
+        Gives False if the device has yet to pass some, and then times the first one's beginning.
+        """
+        estimates = self._usual.estimate(len(marks) // 2, stretch_seconds)
+        for index, (begin, end) in enumerate(zip(marks[::2], marks[1::2], strict=True)):
+            if estimates is not None:
+                seconds = estimates[index]
+            elif (
+                read := self._events.seconds_between(begin.device_event, end.device_event)
+            ) is None:
+                if (to_begin := self._seconds_to(begin)) is not None:
+                    self._time_mark(begin, to_begin)
+                return False
+            else:
+                self._usual.lengths.append(seconds := max(read, 0.0))
+            begin.time = self._time
+            end.time = self._time = self._time + seconds
+            try:
+                self._due.popleft()
+                self._due.popleft()
+            except IndexError:  # the clock has been stopped meanwhile
+                return False
+            self._free += begin.device_event, end.device_event
         return True
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -16,6 +17,11 @@ _RELAXED_CAPTURE = 2
 
 class TimingEvents(Protocol):
     """The events of one device. Each method raises RuntimeError if the device has failed."""
+
+    # A faster `record`, for a thread whose current device is the events' own. It may give an
+    # error's code, where `record` would raise.
+    record_here: Callable[[Any, Any], int | None]
+    current_index: Callable[[], int]
 
     def current_stream(self) -> Any:
         """The calling thread's, in the form that `record` takes."""
@@ -35,6 +41,8 @@ class TorchEvents:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self.record_here: Callable[[Any, Any], int | None] = torch.Event.record
+        self.current_index: Callable[[], int] = getattr(torch, device.type).current_device
 
     def current_stream(self) -> Any:
         return getattr(torch, self._device.type).current_stream(self._device)
@@ -63,10 +71,10 @@ class RuntimeEvents:
     def __init__(self, index: int) -> None:
         """Raises AttributeError if this torch keeps its runtime to itself."""
         self._index = index
-        self._current_index = private.cuda_device_reader()
+        self.current_index = private.cuda_device_reader()
         self._runtime = runtime = ctypes.CDLL(None)
-        self._record, self._query = runtime.cudaEventRecord, runtime.cudaEventQuery
-        self._elapsed = runtime.cudaEventElapsedTime
+        self.record_here: Callable[[Any, Any], int | None] = runtime.cudaEventRecord
+        self._query, self._elapsed = runtime.cudaEventQuery, runtime.cudaEventElapsedTime
         self._milliseconds = ctypes.c_float()
         self._answer = ctypes.byref(self._milliseconds)
 
@@ -91,22 +99,20 @@ class RuntimeEvents:
         return event
 
     def record(self, event: ctypes.c_void_p, stream: ctypes.c_void_p) -> None:
-        if self._current_index() == self._index:
-            code = self._record(event, stream)
-        else:  # the default stream's handle would stand for that of the thread's own device
-            with torch.cuda.device(self._index):
-                code = self._record(event, stream)
-        if code:
-            self._is_ready(code)
+        # The default stream's handle stands for that of the thread's current device.
+        with torch.cuda.device(self._index):
+            self._is_ready(self.record_here(event, stream))
 
     def has_passed(self, event: ctypes.c_void_p) -> bool:
         return self._is_ready(self._query(event))
 
     def seconds_between(self, first: ctypes.c_void_p, last: ctypes.c_void_p) -> float | None:
-        is_known = self._is_ready(self._elapsed(self._answer, first, last))
-        return self._milliseconds.value / 1000 if is_known else None
+        if code := self._elapsed(self._answer, first, last):
+            self._is_ready(code)
+            return None
+        return self._milliseconds.value / 1000
 
-    def _is_ready(self, code: int) -> bool:
+    def _is_ready(self, code: int | None) -> bool:
         if code:
             self._runtime.cudaGetLastError()  # or the script's next launch would report it
             if code != _NOT_READY:

@@ -26,7 +26,7 @@ from otel_train.probe.step_clock import StepClock
 
 _MAX_OUTPUT_HOOKS = 16
 _MAX_AWAITED = 4096
-_MAX_LOSS_NODES = 32
+MAX_LOSS_NODES = 32
 _PLAIN_PASSES_TO_TRUST = 8
 
 
@@ -106,8 +106,9 @@ class BackwardTracker:
         """Before a backward. With `inputs`, it runs only what leads to those tensors."""
         forward, is_found = state.unhooked or state.newest, False
         if forward is not None and (inputs is None or self._holds_ours(inputs)):
-            is_near = private.next_node_number() - forward.last_node <= _MAX_LOSS_NODES
-            if (is_near or forward is state.unhooked) and _leads_to(roots, forward):
+            is_near = private.next_node_number() - forward.last_node <= MAX_LOSS_NODES
+            nodes = forward.first_node or 0, forward.last_node
+            if (is_near or forward is state.unhooked) and leads_to(roots, *nodes):
                 is_found = is_near and forward is state.newest and inputs is None
                 if forward is state.unhooked:
                     state.unhooked = None
@@ -155,9 +156,8 @@ class BackwardTracker:
         self._clock.note_gradient(forward)
 
 
-def _leads_to(roots: Any, forward: TrackedForward) -> bool:
-    """Autograd numbers its nodes as it makes them, so the forward's own form one range."""
-    first, last = forward.first_node or 0, forward.last_node
+def leads_to(roots: Any, first: int, last: int) -> bool:
+    """Autograd numbers its nodes as it makes them, so a forward's own form one range."""
     if type(roots) is Tensor:
         waiting = [roots.grad_fn]
     else:

@@ -125,6 +125,14 @@ class ForwardPlan:
         forward.counts += (self.count,)
 
 
+def whole_forward(state: ThreadState, hooked: HookedModule, first_node: int) -> TrackedForward:
+    """One that is a single call of the model, in training mode and with gradients."""
+    forward = TrackedForward()
+    forward.thread, forward.lead, forward.counts_batch = state, hooked, hooked.counts_batch
+    forward.first_node = first_node
+    return forward
+
+
 def new_forward(
     state: ThreadState, lead: HookedModule | None, training: bool, grad: bool
 ) -> TrackedForward:

@@ -15,6 +15,7 @@ from otel_train.probe.analysis.hooked_module import HookedModule
 from otel_train.probe.analysis.ownership import ModelReference
 from otel_train.probe.compiled import CompiledEventQueue
 from otel_train.probe.forwards.module_hooks import Callbacks, ModuleHooks, remove_strays
+from otel_train.probe.light_steps import LightSteps
 
 
 def _parts(module: nn.Module, listed: bool = False) -> Iterator[tuple[nn.Module, bool]]:
@@ -37,10 +38,14 @@ def _is_list(module: nn.Module) -> bool:
 class HookedModules:
     """The model and its parts, with their hooks. The script's threads use it."""
 
-    def __init__(self, eager: Callbacks, traced: Callbacks, compiled: CompiledEventQueue) -> None:
+    def __init__(
+        self, light: LightSteps, eager: Callbacks, traced: Callbacks, compiled: CompiledEventQueue
+    ) -> None:
         self.all: list[HookedModule] = []
         self.is_on = False  # set by the patch that allows hooks on the model
-        self._new_hooks = partial(ModuleHooks, eager=eager, traced=traced, compiled=compiled)
+        self._new_hooks = partial(
+            ModuleHooks, light=light, eager=eager, traced=traced, compiled=compiled
+        )
         self._models: list[tuple[ModelReference, bool]] = []
         self._hooks: dict[HookedModule, ModuleHooks] = {}
         self._embeddings: list[ModuleHooks] = []

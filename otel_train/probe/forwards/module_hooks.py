@@ -18,6 +18,7 @@ from otel_train.probe.analysis.batches import traceable
 from otel_train.probe.analysis.precision import AUTOCAST_DEVICES, autocast_dtype
 from otel_train.probe.compat import private
 from otel_train.probe.compiled import CompiledEventQueue
+from otel_train.probe.light_steps import LightSteps
 
 
 class Callbacks(NamedTuple):
@@ -31,14 +32,16 @@ class Callbacks(NamedTuple):
 class ModuleHooks:
     """Our hooks on one module, which run on whichever thread calls it.
 
-    They call the `eager` callbacks at once, and post the `traced` ones from compiled code. A
-    library may copy them to another module, even without their options. There they do nothing.
+    Unless a light step does the work, they call the `eager` callbacks at once. From compiled code
+    they post the `traced` ones. A library may copy them to another module, even without their
+    options. There they do nothing.
     """
 
     def __init__(
         self,
         module: nn.Module,
         subject: Any,
+        light: LightSteps,
         eager: Callbacks,
         traced: Callbacks,
         compiled: CompiledEventQueue,
@@ -46,6 +49,7 @@ class ModuleHooks:
         self.module = weakref.ref(module)
         # The HookedModule or, for an embedding, whether its tokens are counted.
         self.subject = subject
+        self.light = light
         self.begin, self.end, self.embed = eager
         self.traced = traced
         self.compiled = compiled
@@ -54,7 +58,9 @@ class ModuleHooks:
 
     def before(self, module: nn.Module, args: Args, kwargs: Kwargs | None = None) -> None:
         if not is_dynamo_compiling():
-            if module is self.module() and kwargs is not None:
+            if module is not self.module() or kwargs is None:
+                return
+            if not self.light.begin_call(self.subject, module, args, kwargs):
                 self.begin(self.subject, args, kwargs)
         elif torch.is_grad_enabled():
             kept = {name: traceable(value) for name, value in (kwargs or {}).items()}
@@ -66,14 +72,14 @@ class ModuleHooks:
 
     def after(self, module: nn.Module, args: Args, output: Any) -> None:
         if not is_dynamo_compiling():
-            if module is self.module():
+            if module is self.module() and not self.light.end_call(self.subject, output):
                 self.end(self.subject, output)
         elif torch.is_grad_enabled():
             self.compiled.post_forward(self._take_after)
 
     def after_lookup(self, module: nn.Module, args: Args, output: Any) -> None:
         if not is_dynamo_compiling():
-            if module is self.module():
+            if module is self.module() and not self.light.look_up(args):
                 self.embed(self, args, output)
         elif torch.is_grad_enabled() and isinstance(output, Tensor):
             autocast = autocast_dtype(output.device.type)

@@ -30,14 +30,15 @@ from otel_train.probe.forwards.backward_tracker import BackwardTracker
 from otel_train.probe.forwards.calls import (
     Call,
     ForwardPlan,
-    TrackedForward,
     join_round,
     new_forward,
+    whole_forward,
 )
 from otel_train.probe.forwards.counting import FlopCounting
 from otel_train.probe.forwards.hooked_modules import HookedModules
 from otel_train.probe.forwards.module_hooks import Callbacks, ModuleHooks
 from otel_train.probe.forwards.plans import Plans
+from otel_train.probe.light_steps import LightSteps, UsualCall
 from otel_train.probe.patching import Patcher
 from otel_train.probe.recorder import Recorder, ThreadState
 from otel_train.probe.step_clock import StepClock
@@ -63,6 +64,8 @@ class ForwardTracker:
         surroundings: Surroundings,
         devices: DeviceSelection,
         errors: Errors,
+        changes: ModelChanges,
+        light: LightSteps,
         settings: Settings,
     ) -> None:
         self._recorder = recorder
@@ -72,13 +75,14 @@ class ForwardTracker:
         self._errors = errors
         self._batch_shapes = errors.ooms.batch_shapes
         self._forwards_left = FORWARDS_BEFORE_WARNING  # and 0 from the first update on
-        self.next_call_is_unusual = True
+        self._light = light
+        self._next_call_is_unusual = True
 
         guard = patcher.guard
         eager = Callbacks(guard(self._begin), guard(self._end), guard(self._look_up))
         traced = Callbacks(self._begin_traced, self._end_traced, self._look_up_traced)
-        self.modules = HookedModules(eager, traced, recorder.compiled)
-        self.changes = ModelChanges()
+        self.modules = HookedModules(light, eager, traced, recorder.compiled)
+        self.changes = changes
         self.counting = FlopCounting(recorder, ownership, settings, self.changes)
         self.plans = Plans(self.counting, recorder, ownership)
         self.backwards = BackwardTracker(recorder, clock, patcher, ownership, self._explain_bypass)
@@ -94,14 +98,18 @@ class ForwardTracker:
         clock.after_first_update.add(guard(self._check_parts))
         patcher.on_undo(self.modules.remove)
         patcher.on_undo(watch.remove_stopped)
-        patcher.on_undo(lambda: self._close(recorder.threads.state))
+        patcher.on_undo(lambda: self._close(recorder.detailed_state()))
 
     def follow_models(self) -> None:
         """Hook the models anew, since they or their layers are not those that the plans are for."""
         self.plans.clear()
         self.modules.scan()
         self.changes.follow(self._ownership.models())
-        self.next_call_is_unusual = True
+        self.expect_unusual_call()
+
+    def expect_unusual_call(self) -> None:
+        """Have the next call look again at its callers, its device and the hooks."""
+        self._next_call_is_unusual, self._light.usual = True, None
 
     def follow_adapters(self, outer: nn.Module) -> None:
         """If `outer` has been put around a model of ours, it stands for that model from now on."""
@@ -121,7 +129,7 @@ class ForwardTracker:
     def _begin(self, hooked: HookedModule, args: Args, kwargs: Kwargs) -> None:
         """Open a call, unless it runs inside another or is no batch."""
         recorder = self._recorder
-        state = recorder.threads.state
+        state = recorder.detailed_state()
         if (call := state.call) is not None and (
             call.hooked is not hooked or self._is_inside(call)
         ):
@@ -167,7 +175,7 @@ class ForwardTracker:
     ) -> None:
         state = self._recorder.threads.state
         if state.call is None:
-            if self.next_call_is_unusual:
+            if self._next_call_is_unusual:
                 self._choose_device(state, args, kwargs)
             by_device = dict(zip(precision.AUTOCAST_DEVICES, autocasts, strict=True))
             autocast = by_device.get(self._devices.type)
@@ -187,16 +195,14 @@ class ForwardTracker:
         traced: bool = False,
     ) -> None:
         """Make the thread's call, and find its plan or else begin to count it."""
-        recorder, plan = self._recorder, None
+        recorder, plan, first_node = self._recorder, None, private.next_node_number()
+        self._light.usual = None
         if hooked.whole and grad and training and state.round is None:
-            forward = TrackedForward()
-            forward.thread, forward.lead, forward.counts_batch = state, hooked, hooked.counts_batch
-            call = state.call = Call(hooked, forward, grad, args, kwargs)
-            call.first_node = forward.first_node = private.next_node_number()
+            call = Call(hooked, whole_forward(state, hooked, first_node), grad, args, kwargs)
         else:
-            call = state.call = join_round(state, hooked, training, grad, args, kwargs)
-            forward, call.first_node = call.forward, private.next_node_number()
-        call.traced, call.autocast = traced, autocast
+            call = join_round(state, hooked, training, grad, args, kwargs)
+        state.call, forward = call, call.forward
+        call.first_node, call.traced, call.autocast = first_node, traced, autocast
         # A frozen part that the script runs without gradients is still the step's work.
         is_counted = grad or (training and not hooked.whole and not forward.generating)
         if is_counted:
@@ -209,7 +215,7 @@ class ForwardTracker:
             call.key, plan = key, self.plans.by_key.get(key)
             if forward.lead is hooked:
                 self._batch_shapes.latest = key[-1]
-            if plan is None or self.next_call_is_unusual:
+            if plan is None or self._next_call_is_unusual:
                 plan = self._prepare(state, call, key)
         elif hooked.whole:
             self.modules.note_call(hooked)
@@ -237,7 +243,7 @@ class ForwardTracker:
 
     def _prepare(self, state: ThreadState, call: Call, key: tuple[Any, ...]) -> ForwardPlan | None:
         """For a call of a new shape, or one that may come from a new trainer."""
-        hooked, self.next_call_is_unusual = call.hooked, False
+        hooked, self._next_call_is_unusual = call.hooked, False
         hooked.called = True
         if call.forward.lead is hooked:
             self._batch_shapes.note(key[-1])
@@ -269,7 +275,7 @@ class ForwardTracker:
     def _look_up(self, hooks: ModuleHooks, args: Args, output: Any) -> None:
         """Note the shape of the ids that have reached a token embedding."""
         recorder = self._recorder
-        state = recorder.threads.state
+        state = recorder.detailed_state()
         call, ids = state.call, args[0] if args else None
         is_planned = call is not None and call.plan is not None and call.hooked.whole
         if is_planned and type(ids) is Tensor and is_grad_enabled() and not private.in_backward():
@@ -322,7 +328,7 @@ class ForwardTracker:
 
     def _end(self, hooked: HookedModule, output: Any) -> None:
         recorder = self._recorder
-        state = recorder.threads.state
+        state = recorder.detailed_state()
         if recorder.compiled.has_news and not (state.muted or private.is_no_batch()):
             recorder.flush_pending()
         call = state.call
@@ -341,6 +347,18 @@ class ForwardTracker:
                 self.backwards.finish_unusual(call, output)
             elif call.grad:
                 self.backwards.await_backward(call.forward, output)
+                if state.unhooked is call.forward:
+                    self._offer_to_light_steps(call, call.key)
+
+    def _offer_to_light_steps(self, call: Call, key: tuple[Any, ...]) -> None:
+        """They may repeat a call that has kept to its plan, and has needed nothing else."""
+        plan = call.plan
+        if plan is None or plan is not self.plans.by_key.get(key) or plan.has_values:
+            return
+        if call.watch or call.other_lookups or call.autocast_inside or self.counting.unsettled:
+            return
+        if call.forward.counts[0] is plan.count and self._recorder.captured is None:
+            self._light.usual = UsualCall(call, plan, key)
 
     def _end_traced(self, hooked: HookedModule) -> None:
         state = self._recorder.threads.state

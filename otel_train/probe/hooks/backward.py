@@ -8,10 +8,16 @@ from torch import Tensor
 
 from otel_train.core.events import Terms
 from otel_train.core.patches import RAISED, Args, Kwargs, Patch, Wrap, argument
+from otel_train.probe.compat import private
+from otel_train.probe.light_steps import BEFORE_BACKWARD, HAS_GRADIENTS, IN_BACKWARD
 from otel_train.probe.probe import Probe
 
 
 def _before(probe: Probe, args: Args, kwargs: Kwargs) -> tuple[Any, ...] | None:
+    own = probe.recorder.threads.state
+    is_plain = own.light is BEFORE_BACKWARD and len(args) == 6 and args[5] is None
+    if is_plain and private.graph_task_id() == -1 and probe.light.begin_backward(own, args[0]):
+        return own, args[0], args[1]
     if (state := probe.begin_backward()) is None:
         return None
     if len(args) == 6:  # as torch's own function passes them on
@@ -26,7 +32,7 @@ def _before(probe: Probe, args: Args, kwargs: Kwargs) -> tuple[Any, ...] | None:
 
 
 def _before_grad(probe: Probe, args: Args, kwargs: Kwargs) -> None:
-    if (state := probe.recorder.threads.state).unhooked is not None:
+    if (state := probe.recorder.detailed_state()).unhooked is not None:
         probe.forwards.backwards.follow(state, argument(args, kwargs, 0, "outputs"))
 
 
@@ -35,11 +41,17 @@ def _after(probe: Probe, begun: tuple[Any, ...] | None, result: Any) -> None:
         state, roots, weights = begun
         if result is RAISED:
             probe.errors.note_raised("backward")
-            probe.end_backward(state, None)
-        elif weights is None and type(roots) is Tensor and roots.numel() == 1:  # loss.backward()
-            probe.end_backward(state, ((probe.recorder.stage(roots), 1.0),))
+            probe.end_backward(probe.recorder.detailed_state(), None)
+            return
+        if weights is None and type(roots) is Tensor and roots.numel() == 1:  # loss.backward()
+            loss: Terms = ((probe.recorder.stage(roots), 1.0),)
         else:
-            probe.end_backward(state, _terms(probe, roots, weights))
+            loss = _terms(probe, roots, weights)
+        if state.light is IN_BACKWARD:
+            state.light = HAS_GRADIENTS
+            probe.clock.end_backward(loss)
+        else:
+            probe.end_backward(state, loss)
 
 
 def _terms(probe: Probe, roots: Any, weights: Any) -> Terms:

@@ -8,22 +8,20 @@ from __future__ import annotations
 
 import re
 import sys
-from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from otel_train.core import events
-from otel_train.core.events import DeviceMark, Time
 from otel_train.core.patches import Args, Kwargs, Patch, Wrap, argument
-from otel_train.core.weak import WeakIdentityMap
 from otel_train.probe.analysis.layout import meshes
 from otel_train.probe.analysis.layout.evidence import Evidence
 from otel_train.probe.compat import private
+from otel_train.probe.like_importlib_bootstrap import stream_wrappers
 from otel_train.probe.probe import Probe
 from otel_train.probe.reporter import Reporter
+from otel_train.probe.waits import Begun, Waits
 
 COLLECTIVE = re.compile(
     r"_?(all_?reduce|all_?gather|reduce|broadcast|all_?to_?all|gather|scatter|barrier)\w*"
@@ -50,110 +48,22 @@ _FUSED_COLLECTIVES = (
     "_SymmetricMemory.wait_signal",
 )
 
-Begun = tuple[Time | None] | None
 
-
-class CollectiveHooks:
-    """One run's callbacks around waits. Those of the training thread and autograd's count."""
+class CollectiveHooks(Waits):
+    """One run's callbacks around waits, with those that DDP and symmetric memory need."""
 
     def __init__(self, probe: Probe) -> None:
+        super().__init__(probe.recorder, probe.clock, probe.patcher, PATCH)
         self._probe = probe
-        self._recorder = probe.recorder
         self._report = Reporter(probe)
-        # For each stream but the one that training computes on: how many collectives have been
-        # queued on it, and how many of them training has waited for.
-        self._queued: Counter[int] = Counter()
-        self._awaited: Counter[int] = Counter()
-        # The stream that an event was recorded on, and that stream's count at the time.
-        self._events: WeakIdentityMap[Any, tuple[int, int]] = WeakIdentityMap()
         self._ddp_groups: list[meshes.Group] = []
-        self._follows_backward = self._launch_holds_stream = False
-        on_last = probe.patcher.guard(self._begin_wait, patch=PATCH)
+        self._follows_backward = False
+        on_last = probe.patcher.guard(self.begin_wait, patch=PATCH)
         self._on_first_node = probe.patcher.guard(lambda _: private.after_last_gradient(on_last))
         probe.surroundings.discovery.evidence_providers.add(self._add_evidence)
 
-    def _begin_wait(self) -> Begun:
-        # Not on a thread that saves or loads in the background, nor while a graph is traced.
-        is_backward = self._probe.clock.is_in_backward and private.in_backward()
-        if not (is_backward or self._recorder.threads.state.trains) or private.in_fake_trace():
-            return None
-        self._recorder.append((events.WAIT_BEGIN, at := self._recorder.now_within(), None))
-        return (at,)
-
-    def end_wait(self, begun: Begun, _: Any) -> None:
-        if begun is not None:
-            self._recorder.append((events.WAIT_END, at := self._recorder.now_within(), None))
-            if isinstance(begun[0], DeviceMark) and isinstance(at, DeviceMark):
-                begun[0].wait_end = at
-
-    def before_wait(self, *_: Any, holds_stream: bool = True) -> Begun:
-        clock = self._recorder.device_clock
-        if clock is not None and self._recorder.captured is None:
-            stream = clock.device.stream_id()
-            if stream != clock.stream_id:
-                self._queued[stream] += 1
-                return None
-        return self._begin_wait() if holds_stream or clock is None else None
-
-    def before_launch(self, args: Args, kwargs: Kwargs) -> Begun:
-        """An asynchronous one gets no timing event, which could keep it from overlapping."""
-        options = kwargs.get("opts", args[-1])
-        self._launch_holds_stream = not getattr(options, "asyncOp", True)
-        return self.before_wait(holds_stream=self._launch_holds_stream)
-
-    def before_coalescing(self, *_: Any) -> None:
-        self._launch_holds_stream = False
-
-    def before_coalesced_launch(self, *_: Any) -> Begun:
-        """It launches the collectives that came before it, and is asynchronous if they were."""
-        return self.before_wait(holds_stream=self._launch_holds_stream)
-
     def before_fused_collective(self, *_: Any) -> None:
         self._report.hidden_waits("the kernels of symmetric memory")
-
-    # Streams. One that has run no collective, such as a stream that copies batches, is no concern.
-
-    def _stream_in(self, args: Args, kwargs: Kwargs) -> int | None:
-        if (stream := argument(args, kwargs, 1, "stream")) is not None:
-            return int(stream.stream_id)
-        clock = self._recorder.device_clock
-        return clock.device.stream_id() if clock else None
-
-    def before_record(self, args: Args, kwargs: Kwargs) -> None:
-        if self._queued:
-            stream = self._stream_in(args, kwargs)
-            if stream is not None and self._queued[stream] > self._awaited[stream]:
-                self._events[args[0]] = stream, self._queued[stream]
-            else:
-                self._events.discard(args[0])
-
-    def before_event_wait(self, args: Args, kwargs: Kwargs) -> Begun:
-        clock = self._recorder.device_clock
-        if not self._queued or clock is None or (found := self._events.get(args[0])) is None:
-            return None
-        stream = self._stream_in(args, kwargs)
-        if stream == clock.stream_id:
-            return self._await(dict([found]))
-        if stream is not None and found[1] > self._awaited[found[0]]:
-            self._queued[stream] += 1  # it is now behind a collective too
-        return None
-
-    def before_event_sync(self, args: Args, kwargs: Kwargs) -> Begun:
-        found = self._events.get(args[0])
-        return None if found is None else self._await(dict([found]))
-
-    def before_stream_sync(self, args: Args, kwargs: Kwargs) -> Begun:
-        return self._await({args[0].stream_id: self._queued[args[0].stream_id]})
-
-    def before_device_sync(self, args: Args, kwargs: Kwargs) -> Begun:
-        return self._await(self._queued.copy())
-
-    def _await(self, counts: dict[int, int]) -> Begun:
-        due = {stream: count for stream, count in counts.items() if count > self._awaited[stream]}
-        begun = self._begin_wait() if due else None
-        for stream, count in due.items() if begun is not None else ():
-            self._awaited[stream] = count
-        return begun
 
     # DDP waits in C++: for its buffers before a forward, and after the last gradient.
 
@@ -161,7 +71,7 @@ class CollectiveHooks:
         if not self._follows_backward:
             self._follows_backward = True
             self._probe.patcher.wrap(torch.autograd, PATCH, _BACKWARD, self)
-        return self._begin_wait()
+        return self.begin_wait()
 
     def before_backward(self, args: Args, kwargs: Kwargs) -> None:
         """The wait that this begins ends with the backward."""
@@ -170,7 +80,7 @@ class CollectiveHooks:
         node = getattr(root, "grad_fn", None)
         if node is None or private.in_backward() or private.compiled_autograd_is_on():
             return
-        if self._recorder.threads.state.trains:
+        if self.recorder.threads.state.trains:
             node.register_prehook(self._on_first_node)  # so that it runs ahead of DDP's
 
     def before_wrapping(self, args: Args, kwargs: Kwargs) -> None:
@@ -196,7 +106,7 @@ def _wait(module: str, path: str, before: Any = _Hooks.before_wait) -> Wrap:
 
 def _wraps() -> list[Wrap]:
     wraps = [
-        _wait(_BINDINGS, f"{kind}.{name}", _Hooks.before_launch)
+        Wrap(_BINDINGS, f"{kind}.{name}", wrapper=stream_wrappers.launching)
         for kind in ("ProcessGroup", "Backend")
         for name in filter(COLLECTIVE.fullmatch, vars(getattr(sys.modules[_BINDINGS], kind)))
     ]
@@ -219,8 +129,8 @@ def _wraps() -> list[Wrap]:
     ]
     for module in ("torch.cuda", "torch.xpu"):
         wraps += [
-            Wrap(module, "Event.record", _Hooks.before_record),
-            _wait(module, "Event.wait", _Hooks.before_event_wait),
+            Wrap(module, "Event.record", wrapper=stream_wrappers.recording),
+            Wrap(module, "Event.wait", wrapper=stream_wrappers.awaiting),
             _wait(module, "Event.synchronize", _Hooks.before_event_sync),
             _wait(module, "Stream.synchronize", _Hooks.before_stream_sync),
             _wait(module, "synchronize", _Hooks.before_device_sync),

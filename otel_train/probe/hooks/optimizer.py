@@ -46,7 +46,7 @@ class OptimizerHooks:
         self._primed: set[int] = set()
         guard = probe.patcher.guard
         self.before, self.after = guard(self._before, patch=PATCH), guard(self._after, patch=PATCH)
-        self.compiled = recorder.compiled
+        self.compiled, self.light = recorder.compiled, probe.light
         self._closure_listeners = SimpleNamespace(
             all=[WrapCallbacks(None, guard(self._after_closure))]
         )
@@ -57,6 +57,7 @@ class OptimizerHooks:
         if private.graph_task_id() != -1:
             return None
         recorder = self._recorder
+        recorder.detailed_state()
         state = recorder.flush_pending()
         optimizers = self._optimizers
         if self._is_priming or (tracked := optimizers.find(optimizer, state.trains)) is None:
@@ -85,7 +86,7 @@ class OptimizerHooks:
             self._after_in_backward(optimizer)
             return
         recorder, key = self._recorder, id(optimizer)
-        state = recorder.threads.state
+        state = recorder.detailed_state()
         state.optimizer = None
         if self.compiled.has_news:
             recorder.flush_pending()
@@ -158,6 +159,7 @@ class OptimizerHooks:
             clock.note_earlier_steps(None)
 
     def before_priming(self, args: Args, kwargs: Kwargs) -> Any:
+        self._recorder.detailed_state()
         optimizer = argument(args, kwargs, 0, "optim")
         self._is_priming = not optimizer.state
         return optimizer
@@ -206,6 +208,8 @@ def _pre_hook(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> Any:
         return None
     changed = None
     for run in _runs.all:
+        if run.light.begin_update(optimizer, args, kwargs):
+            continue
         if (new := run.before(optimizer, args, kwargs)) is not None:
             args, kwargs = changed = new
     return changed
@@ -215,7 +219,7 @@ def _post_hook(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
     for run in _runs.all:
         if is_dynamo_compiling():
             run.compiled.post(run.after_compiled, optimizer)
-        else:
+        elif not run.light.end_update(optimizer):
             run.after(optimizer)
 
 

@@ -79,11 +79,15 @@ private.skip_frames(_together, callees=True)
 
 
 def named_method(original: Any, name: str) -> Any:
-    """pybind calls a subclass's override again, unless the calling frame has the method's name."""
-
+    @functools.wraps(original)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         return original(self, *args, **kwargs)
 
+    return named(method, name)
+
+
+def named(method: Any, name: str) -> Any:
+    """pybind calls a subclass's override again, unless the calling frame has the method's name."""
     method.__code__ = method.__code__.replace(co_name=name)
     private.skip_frames(method, callees=False)
-    return functools.wraps(original)(method)
+    return method

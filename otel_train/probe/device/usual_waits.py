@@ -1,0 +1,59 @@
+"""Estimates the waits of a light step from those of the last step that was read in full."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+# Fewer waits than this cost little to read. So do waits that are this far apart.
+_MIN_WAITS = 8
+_MAX_SECONDS_APART = 0.01
+# A stretch that is longer or shorter than usual by over this share is read in full.
+_TOLERANCE = 0.05
+_MAX_STRETCHES = 256
+
+
+class _Stretch(NamedTuple):
+    """The time from one mark to the next that is no wait's, as in a forward, and its waits."""
+
+    seconds: float
+    lengths: list[float]
+
+
+class UsualWaits:
+    """Follows the stretches of each step as the device passes them. Its clock's reader uses it."""
+
+    def __init__(self) -> None:
+        self.lengths: list[float] = []  # of the waits that have been read in the present stretch
+        # A step's stretches that have many waits, by their order in it.
+        self._usual: dict[int, _Stretch | None] = {}
+        self._place = 0
+        self._is_light = False
+
+    def _expected(self) -> _Stretch | None:
+        return self._usual.get(self._place) if self._is_light and not self.lengths else None
+
+    def is_on_time(self, seconds: float) -> bool:
+        """Whether the present stretch, which has taken this long so far, may yet be a usual one."""
+        usual = self._expected()
+        return usual is not None and seconds <= usual.seconds * (1 + _TOLERANCE)
+
+    def estimate(self, waits: int, seconds: float | None) -> list[float] | None:
+        """The lengths of a whole stretch's waits, or None if they must be read."""
+        usual = self._expected()
+        if usual is None or seconds is None or waits != len(usual.lengths):
+            return None
+        if abs(seconds - usual.seconds) >= usual.seconds * _TOLERANCE:
+            return None
+        self._place += 1
+        scale = seconds / usual.seconds
+        return [length * scale for length in usual.lengths]
+
+    def end_stretch(self, seconds: float, before_light_step: bool | None) -> None:
+        if self.lengths:
+            lengths, self.lengths = self.lengths, []
+            if len(lengths) >= _MIN_WAITS and self._place < _MAX_STRETCHES:
+                is_dear = seconds < len(lengths) * _MAX_SECONDS_APART
+                self._usual[self._place] = _Stretch(seconds, lengths) if is_dear else None
+                self._place += 1
+        if before_light_step is not None:
+            self._place, self._is_light = 0, before_light_step

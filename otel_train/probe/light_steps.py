@@ -88,6 +88,7 @@ class LightSteps:
         self._arguments: tuple[Args, Kwargs] | None = None
         self._embedded: tuple[Any, ...] = ()
         self._first_node = self._last_node = 0
+        self._followed = 0, 0  # the nodes of the last forward that a backward has reached
         self.begin_call = without_dynamo(self._begin_call)
         self.look_up = without_dynamo(self._look_up)
         self.end_call = without_dynamo(self._end_call)
@@ -98,13 +99,14 @@ class LightSteps:
 
     def _begin_step(self, optimizer: int) -> None:
         state, usual = self._threads.state, self.usual
-        if usual is None or usual.forward.thread is not state or not usual.forward.differentiated:
+        if usual is None or usual.forward.thread is not state:
             return
         if (tracked := self._optimizers.plain(optimizer)) is not None and state.trains:
             self._call, self._optimizer, state.light = usual, tracked, BEFORE_FORWARD
 
     def _hand_over(self, state: ThreadState) -> None:
         place, state.light, usual = state.light, None, self._call
+        state.followed = None if place is BEFORE_FORWARD else self._followed
         if place is IN_FORWARD and self._arguments is not None:
             (args, kwargs), self._arguments = self._arguments, None
             forward = whole_forward(state, usual.hooked, self._first_node)
@@ -120,7 +122,8 @@ class LightSteps:
             self._optimizer.began_at = self._optimizers.steps
 
     def _fail(self, error: Exception) -> bool:
-        self._clock.allows_light_steps, self.usual = False, None
+        self.usual = None
+        self._clock.allow_light_steps(False)
         self._faults.failed("capture", "a light step", error)
         return False
 
@@ -140,7 +143,9 @@ class LightSteps:
             if autocast is not usual.autocast or signature(args, kwargs) != usual.signature:
                 return False
             estimate = usual.estimate
-            if estimate.calls + 1 >= estimate.recheck_at or perf_counter() >= self._changes.due_at:
+            if estimate.calls + 1 >= estimate.recheck_at:
+                return False
+            if perf_counter() >= self._changes.due_at and not self._changes.are_none():
                 return False
             estimate.calls += 1
             self._arguments, self._embedded = (args, kwargs), ()
@@ -188,9 +193,10 @@ class LightSteps:
         """For a thread that is `BEFORE_BACKWARD`, and a backward that is given no `inputs`."""
         if next_node_number() - self._last_node > MAX_LOSS_NODES or self._compiled.has_news:
             return False
-        if not leads_to(roots, self._first_node, self._last_node):
+        nodes = self._first_node, self._last_node
+        if not leads_to(roots, *nodes):
             return False
-        state.light, state.awaits_backward = IN_BACKWARD, False
+        state.light, state.awaits_backward, self._followed = IN_BACKWARD, False, nodes
         self._clock.begin_light_backward(self._call.forward)
         return True
 
@@ -230,10 +236,12 @@ class LightSteps:
                 rate = rates[label] = groups[index].get("lr")
                 if type(rate) is not float:
                     return False
+            update = _new_tuple(Update, (rates, None))
             holder.stepped_after, state.optimizer, state.light = clock.arrivals, None, None
-            clock.end_light_step(_new_tuple(Update, (rates, None)))
+            clock.end_light_step(update)
         except Exception as error:
             pass_on_interruption()
             self._fail(error)
+            return state.light is None  # or the detailed code can still end the step
         state.light = BEFORE_FORWARD if clock.may_be_light else None
         return True

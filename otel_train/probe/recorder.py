@@ -47,6 +47,7 @@ class ThreadState:
         self.round: Any = None  # the forward that the parts called so far make up
         self.newest: Any = None  # the first forward since the last backward
         self.unhooked: Any = None  # a forward that each backward must be followed to
+        self.followed: tuple[int, int] | None = None  # the nodes of the last such that one reached
         self.presumed: tuple[Any, ...] = ()  # forwards that the next backward is taken to reach
 
 

@@ -46,7 +46,6 @@ class StepClock:
         self.is_in_backward = self.updated_in_backward = self.has_gradients = False
         # False once the script has given the global step itself.
         self.finds_global_step = start_step is None
-        self.allows_light_steps = False  # set by the patch of that name
         self.may_be_light = False  # of the step in progress
 
         # Around a forward with gradients. One in compiled code is heard of only after it has run.
@@ -69,6 +68,7 @@ class StepClock:
         self._recorder = recorder
         self._step_has_gradients = self._is_by_hand = False
         self._open_backwards = self._open_trainer_steps = 0
+        self._allows_light_steps = False
         self._light_until = 0  # the steps up to this one may be light
         self._earlier_arrivals = 0  # as the outermost backward began
         self._round: set[int] = set()  # the ids of the optimizers that took part in the last step
@@ -87,6 +87,9 @@ class StepClock:
     @property
     def optimizers_end_steps(self) -> bool:
         return not (self._is_by_hand or self._open_trainer_steps)
+
+    def allow_light_steps(self, is_allowed: bool) -> None:
+        self._allows_light_steps, self._light_until, self.may_be_light = is_allowed, 0, False
 
     # Forwards and backwards.
 
@@ -263,7 +266,7 @@ class StepClock:
         """If the next step may be light, so may all until the next that must be detailed."""
         if self._has_uncounted_steps and self.steps == 2:
             self._explain_uncounted_steps()
-        is_allowed = self.allows_light_steps and self.steps >= FIRST_DETAILED_STEPS
+        is_allowed = self._allows_light_steps and self.steps >= FIRST_DETAILED_STEPS
         if is_allowed and (global_step := self.global_step) is not None:
             self._light_until = self.steps + DETAILED_EVERY - 1 - global_step % DETAILED_EVERY
         self.may_be_light = self.steps < self._light_until

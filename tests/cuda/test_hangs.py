@@ -16,7 +16,8 @@ pytestmark = pytest.mark.standin
 
 LAYOUTS = ("ddp", "fsdp1", "fsdp2", "hsdp", "tp", "pp", "pp_dp")
 CASES = [f"hang-{layout}-{place}" for layout in LAYOUTS for place in ("host", "gpu")]
-FEW = ("hang-fsdp2-gpu", "hang-pp_dp-host")
+CASES += [f"late-{layout}-{place}" for layout in ("ddp", "fsdp2") for place in ("host", "gpu")]
+FEW = ("hang-fsdp2-gpu", "hang-pp_dp-host", "late-fsdp2-gpu")
 SOONER = {"intervalSeconds": 1, "windowSeconds": 6, "stallSeconds": 4, "confirmSeconds": 1}
 
 

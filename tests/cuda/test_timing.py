@@ -12,6 +12,7 @@ from otel_train.probe.device import clock
 from tests.support.cuda import TOKENS, Net, device_held, gpu_work, ids, settled, train
 from tests.support.models import clean, sgd
 from tests.support.processes import eventually
+from tests.support.run_logs import strict_rows
 
 
 def at_least(seconds):
@@ -64,6 +65,34 @@ def test_each_phase_and_wait_gets_the_devices_time(group, monkeypatch, asks_runt
     assert (best.step_seconds, best.busy_seconds) == pytest.approx((0.375, 0.175), rel=0.1)
     assert (now.steps, now.tokens_per_second) == (6, pytest.approx(TOKENS / now.step_seconds))
     assert now.last_step_time <= time.time()
+
+
+@pytest.mark.parametrize("delay", ["own work", "peer"])
+def test_one_slow_step_among_light_ones_keeps_its_waiting_apart_from_its_work(
+    group, tmp_path, delay
+):
+    side, value, delays = torch.cuda.Stream(), torch.zeros(1, device="cuda"), {}
+
+    def exchange():
+        gpu_work(0.003 + delays.pop("own work", 0))
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            gpu_work(0.003 + delays.pop("peer", 0))
+            dist.all_reduce(value)
+        torch.cuda.current_stream().wait_stream(side)
+
+    model = Net(layers=10, after_layer=exchange).cuda()
+    with otel_train.instrument(model, log_dir=tmp_path) as run:
+        train(model, 14)
+        delays[delay] = 1.0
+        train(model, 4)
+        settled(run)
+    [path] = tmp_path.rglob("*.jsonl")
+    rows = [row for row in strict_rows(path) if row["type"] == "step"][1:]
+    busy = {row["global_step"]: row["busy_seconds"] for row in rows}
+    waited = {row["global_step"]: row["step_seconds"] - row["busy_seconds"] for row in rows}
+    assert min(*busy.values(), *waited.values()) > 0.8 * 0.03
+    assert (busy if delay == "own work" else waited)[15] > at_least(1.0)
 
 
 def test_waiting_for_ones_own_batch_on_a_copy_stream_is_busy_time(group):

@@ -1,24 +1,31 @@
-"""Counts the CUDA calls in a step. A case is layout-layers.
+"""Counts the CUDA calls in a mean step. A case is layout-layers-limit.
 
+The limit is `device` if the step's products set its pace, as in most training, or else `host`.
 With `-profiled` after that, it also counts the calls of our functions, which is slow.
 """
 
+import ctypes
 import sys
 from collections import defaultdict
 
 import torch
 
 import otel_train
+from otel_train.probe.step_clock import DETAILED_EVERY
 from tests.jobs import harness
-from tests.support.cuda import CALLS, Net, calls, ids, own_device, shard
+from tests.support.cuda import CALLS, TOKENS, Net, calls, ids, own_device, shard, standin
 from tests.support.models import sgd
 
-STEPS = 40
-COUNTED_STEPS = 8
+# For a benchmark: past the early checks of the FLOPs, and then over one detailed step and the
+# light ones around it. A test needs fewer.
+WARM_UP, STEPS = 33, DETAILED_EVERY
+TEST_WARM_UP, TEST_STEPS = 12, 16
+LAYER_FLOPS = 2 * TOKENS * 64 * 64
+LAYER_SECONDS = {"device": 0.005, "host": 1e-8}
 
 
-def our_calls_by_thread(step):
-    """How many functions of ours a mean step calls, on the training thread and on autograd's."""
+def counting_our_calls(action):
+    """Run it, and count the calls of our functions on the training thread and on autograd's."""
     counts = {"training": 0, "autograd": 0}
 
     def counter(thread):
@@ -30,38 +37,45 @@ def our_calls_by_thread(step):
 
     harness.on_autograds_thread(lambda: sys.setprofile(counter("autograd")))
     sys.setprofile(counter("training"))
-    for _ in range(COUNTED_STEPS):
-        step()
+    action()
     sys.setprofile(None)
-    found = {thread: count / COUNTED_STEPS for thread, count in counts.items()}
+    found = dict(counts)
     harness.on_autograds_thread(lambda: sys.setprofile(None))
     return found
 
 
 def count(name):
-    layout, layers, *profiled = name.split("-")
+    layout, layers, limit, *profiled = name.split("-")
+    standin().standin_set_flops_per_second(ctypes.c_double(LAYER_FLOPS / LAYER_SECONDS[limit]))
     model = Net(int(layers)).cuda()
     model = shard(model) if layout == "fsdp2" else model
     optimizer, batch = sgd(model), ids()
 
-    def step():
-        model(batch).sum().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    def per_step(warm_up, steps):
-        for _ in range(warm_up):
-            step()
-        before = [calls(kind) for kind in CALLS]
+    def train(steps):
         for _ in range(steps):
-            step()
+            model(batch).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def per_step(steps):
+        before = [calls(kind) for kind in CALLS]
+        train(steps)
         return [(calls(kind) - count) / steps for kind, count in zip(CALLS, before, strict=True)]
 
-    bare = per_step(3, 4)  # a bare loop makes the same calls in each step
-    with otel_train.instrument(model, run_id=name, parallel={"dp": torch.distributed.group.WORLD}):
-        total = per_step(20, STEPS)
-        added = {kind: ours - own for kind, ours, own in zip(CALLS, total, bare, strict=True)}
-        return {"calls": added, "ours": our_calls_by_thread(step) if profiled else None}
+    train(3)
+    bare = per_step(4)  # a bare loop makes the same calls in each step
+    warm_up, steps = (WARM_UP, STEPS) if profiled else (TEST_WARM_UP, TEST_STEPS)
+    given = {"run_id": name, "parallel": {"dp": torch.distributed.group.WORLD}}
+    with otel_train.instrument(model, **given):
+        train(warm_up)
+        total = per_step(steps)
+    added = {kind: ours - own for kind, ours, own in zip(CALLS, total, bare, strict=True)}
+    if not profiled:
+        return {"calls": added}
+    with otel_train.instrument(model, **given):
+        train(warm_up)
+        ours = counting_our_calls(lambda: train(steps))
+    return {"calls": added, "ours": {thread: count / steps for thread, count in ours.items()}}
 
 
 if __name__ == "__main__":

@@ -56,11 +56,11 @@ def pipeline(after_layer, mesh):
     return model, lambda: schedule.step(*arguments, target=batch if stage.is_last else None)
 
 
-def build(layout, after_layer):
+def build(layout, after_layer, layers=2):
     """Gives the model, and what runs its forward and backward."""
     if layout.startswith("pp"):
         return pipeline(after_layer, mesh_of(pp=4, dp=1) if layout == "pp" else mesh_of(pp=2, dp=2))
-    model, batch = Net(2, after_layer=after_layer).cuda(), ids()
+    model, batch = Net(layers, after_layer=after_layer).cuda(), ids()
     if layout == "ddp":
         model = torch.nn.parallel.DistributedDataParallel(model)
     elif layout == "fsdp1":
@@ -100,6 +100,10 @@ def train(name):
     step, flag = 0, Path(sys.argv[1], name)
     due = [place] if dist.get_rank() == CULPRIT else []
     steps, layer_seconds = (9, LAYER_SECONDS) if kind == "slow" else (5, 0.002)
+    # A late hang comes in a light step, of a model with so many waits that they are estimated.
+    layers, stuck_at = (10, 14) if kind == "late" else (2, 3)
+    if kind == "late":
+        steps, layer_seconds = stuck_at + 2, 0.008
     if place == "nowhere":
         steps, layer_seconds = 17, HEALTHY_LAYER_SECONDS
 
@@ -113,19 +117,19 @@ def train(name):
         gpu_work(layer_seconds)
         if kind == "slow" and "gpu" in due:
             gpu_work(DELAY_SECONDS / 2)
-        elif kind == "hang" and "gpu" in due and step == 3:
+        elif kind != "slow" and "gpu" in due and step == stuck_at:
             due.clear()
             hold_device()
             threading.Thread(target=lambda: (until_the_test_has_looked(), release_device())).start()
 
-    model, forward_and_backward = build(layout, after_layer)
+    model, forward_and_backward = build(layout, after_layer, layers)
     given = {"parallel": {"dp": dist.group.WORLD}} if layout in ("gather", "backend") else {}
     run, optimizer = otel_train.instrument(model, run_id=name, **given), sgd(model, foreach=False)
     loss = torch.zeros((), device="cuda")
     for step in range(steps):
         if kind == "slow" and "host" in due:
             time.sleep(DELAY_SECONDS)
-        elif "host" in due and step == 3:
+        elif "host" in due and step == stuck_at:
             until_the_test_has_looked()
         forward_and_backward()
         optimizer.step()

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from otel_train.probe.analysis import structure
-from otel_train.probe.compat import private
+from otel_train.probe.compat.private import child_table, parameter_table
 
 # Looking may take this part of the training thread's time, however large the model.
 CHECK_SHARE = 0.001
@@ -59,14 +59,22 @@ class ModelChanges:
             if (module := reference()) is None:
                 layers.append(0)
                 continue
-            for parameter in private.parameter_table(module).values():
+            for parameter in parameter_table(module).values():
                 flags.append(parameter is not None and parameter.requires_grad)
                 if type(parameter) is nn.Parameter:
                     shapes.append(parameter.shape)
-            for child in private.child_table(module).values():
-                if child is not None and _holds_anything(child):
+            for child in child_table(module).values():
+                if child is not None and (parameter_table(child) or child_table(child)):
                     layers.append(id(child))
         return hash(tuple(layers)), hash(tuple(flags)), hash(tuple(shapes))
+
+    def are_none(self) -> bool:
+        """Look, and give True if nothing has changed. Otherwise `check` is still due."""
+        started = perf_counter()
+        if self._is_restless or self._read() != (self._layers, self.trainable, self._shapes):
+            return False
+        self.due_at = started + (perf_counter() - started) / CHECK_SHARE
+        return True
 
     def check(self) -> tuple[bool, bool]:
         """Whether the layers have changed, and whether the trainable parameters have."""
@@ -91,4 +99,4 @@ class ModelChanges:
 
 def _holds_anything(module: nn.Module) -> bool:
     """A forward may make itself a new loss or activation each time, which changes nothing."""
-    return bool(private.parameter_table(module) or private.child_table(module))
+    return bool(parameter_table(module) or child_table(module))

@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -236,17 +237,10 @@ def operator_arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     return {names[i] if i < len(names) else str(i): a for i, a in enumerate(args)} | kwargs
 
 
-def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
-    """The module's own parameters, as the live dict that FSDP and others swap them in."""
-    return module._parameters
-
-
-def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
-    return module._buffers
-
-
-def child_table(module: torch.nn.Module) -> dict[str, Any]:
-    return module._modules
+# A module's own parameters, as the live dict that FSDP and others swap them in, and its other two.
+parameter_table: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_parameters")
+buffer_table: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_buffers")
+child_table: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_modules")
 
 
 def is_built(module: torch.nn.Module) -> bool:

@@ -190,18 +190,17 @@ class DeviceClock:
 
         Gives False if the device has yet to pass some, and then times the first one's beginning.
         """
-        estimates = self._usual.estimate(len(marks) // 2, stretch_seconds)
+        usual, read = self._usual, self._events.seconds_between
+        estimates = usual.estimate(len(marks) // 2, stretch_seconds)
         for index, (begin, end) in enumerate(zip(marks[::2], marks[1::2], strict=True)):
             if estimates is not None:
                 seconds = estimates[index]
-            elif (
-                read := self._events.seconds_between(begin.device_event, end.device_event)
-            ) is None:
+            elif (length := read(begin.device_event, end.device_event)) is not None:
+                usual.lengths.append(seconds := max(length, 0.0))
+            else:
                 if (to_begin := self._seconds_to(begin)) is not None:
                     self._time_mark(begin, to_begin)
                 return False
-            else:
-                self._usual.lengths.append(seconds := max(read, 0.0))
             begin.time = self._time
             end.time = self._time = self._time + seconds
             try:

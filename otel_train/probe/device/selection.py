@@ -26,6 +26,8 @@ from otel_train.probe.step_clock import StepClock
 
 INTERVAL_SECONDS = 1.0
 
+Subscriptions = list[tuple[Subscribers[[]], Callable[[], object]]]
+
 
 class DeviceSelection:
     """Sets the device's clock going, and reads the memory at the moments that split it into parts.
@@ -50,15 +52,15 @@ class DeviceSelection:
         self._device: torch.device | None = None
         self._arrivals = 0  # of backwards at the model, as of its last update
         self._forward_due = self._update_due = 0.0
-        self._measure_before_forward = patcher.guard(parts.before_forward, "device")
-        self._measure_before_backward = patcher.guard(parts.before_backward, "device")
         self._split_update = patcher.guard(parts.after_update, "device")
-        # It subscribes to these only while it follows an accelerator.
-        self._subscriptions: list[tuple[Subscribers[[]], Callable[[], object]]] = [
-            (clock.before_forward, self._before_forward),
+        # Its subscriptions while it follows an accelerator, and while it also measures the parts.
+        self._following: Subscriptions = [
             (clock.after_forward, patcher.guard(self._after_forward, "device")),
-            (clock.before_backward, self._before_backward),
             (clock.after_update, self._after_update),
+        ]
+        self._measuring: Subscriptions = [
+            (clock.before_forward, patcher.guard(self._before_forward, "device")),
+            (clock.before_backward, patcher.guard(self._before_backward, "device")),
         ]
         clock.after_first_update.add(patcher.guard(self._choose_by_parameters))
 
@@ -84,10 +86,7 @@ class DeviceSelection:
         opened = open_device(device)
         self._device, self.type = device, device.type
         self._recorder.use_device_clock(DeviceClock(opened) if opened else None)
-        for moment, subscriber in self._subscriptions:
-            moment.remove(subscriber)
-            if opened:
-                moment.add(subscriber)
+        self._subscribe()
         self.memory.device = device if opened else None
         self._recorder.facts.learn(
             device=opened.name if opened else device.type,
@@ -96,6 +95,16 @@ class DeviceSelection:
             on_accelerator=opened is not None,
         )
         self.look()
+
+    def _subscribe(self) -> None:
+        follows = self._recorder.device_clock is not None
+        measures = follows and self.parts.is_measuring
+        for subscriptions, is_wanted in ((self._following, follows), (self._measuring, measures)):
+            for moment, subscriber in subscriptions:
+                if not is_wanted:
+                    moment.remove(subscriber)
+                elif subscriber not in moment.all:
+                    moment.add(subscriber)
 
     def read_early(self) -> None:
         """A model that is on its device already has memory to show before its first forward."""
@@ -143,11 +152,11 @@ class DeviceSelection:
 
     def _before_forward(self) -> None:
         if self.parts.is_measuring and self._may_read():
-            self._measure_before_forward()
+            self.parts.before_forward()
 
     def _before_backward(self) -> None:
         if self.parts.is_measuring and self._may_read():
-            self._measure_before_backward()
+            self.parts.before_backward()
 
     def _may_read(self) -> bool:
         return self._recorder.captured is None
@@ -177,3 +186,4 @@ class DeviceSelection:
             reading = self.memory.read(off_peak=True)
             if reading and reading.allocated_bytes != self.parts.settled_level:
                 self._split_update(reading)
+                self._subscribe()

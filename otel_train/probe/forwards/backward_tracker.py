@@ -104,17 +104,26 @@ class BackwardTracker:
 
     def follow(self, state: ThreadState, roots: Any, inputs: Any = None) -> None:
         """Before a backward. With `inputs`, it runs only what leads to those tensors."""
-        forward, is_found = state.unhooked or state.newest, False
-        if forward is not None and (inputs is None or self._holds_ours(inputs)):
+        forward, followed, is_found = state.unhooked or state.newest, state.followed, False
+        may_reach = (forward or followed) and (inputs is None or self._holds_ours(inputs))
+        if may_reach and forward is not None:
             is_near = private.next_node_number() - forward.last_node <= MAX_LOSS_NODES
             nodes = forward.first_node or 0, forward.last_node
             if (is_near or forward is state.unhooked) and leads_to(roots, *nodes):
                 is_found = is_near and forward is state.newest and inputs is None
                 if forward is state.unhooked:
-                    state.unhooked = None
+                    state.unhooked, state.followed = None, nodes
                     self.reach(forward)
+        # With a retained graph, a later backward may go through that forward too.
+        if may_reach and followed and not is_found and leads_to(roots, *followed):
+            self.reach(None)
         state.newest = None
         self._plain_passes = self._plain_passes + 1 if is_found else 0
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the loop keeps to one backward for each forward, on a loss just above it."""
+        return self._plain_passes >= _PLAIN_PASSES_TO_TRUST
 
     def _holds_ours(self, inputs: Any) -> bool:
         tensors = [tensor for _, tensor in tensors_in(inputs)]

@@ -432,7 +432,9 @@ class ForwardTracker:
             self.backwards.reach_presumed(state)
         self.backwards.hooks.clear()
         self.backwards.inner_losses = ()
-        state.unhooked = state.newest = None
+        if state.unhooked is not None or not self.backwards.is_plain:
+            self._light.usual = None
+        state.unhooked = state.newest = state.followed = None
         if watch.watches.all:
             watch.remove_stopped()
         if self.counting.unsettled:

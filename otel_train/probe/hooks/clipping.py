@@ -24,6 +24,7 @@ class ClippingHooks:
         self._recorder = probe.recorder
         self._compiled = probe.recorder.compiled
         self._ownership = probe.ownership
+        self._has_layer_stats = probe.settings.layer_stats_every is not None
         self._last_clip: tuple[int, weakref.ref[Any]] | None = None
         self._unscaled = probe.optimizers.unscaled
         # Whether `clip_grad_norm_` is taking the norm that it goes on to clip with.
@@ -46,7 +47,8 @@ class ClippingHooks:
         return args
 
     def traced_clip_by_value(self, args: Args, kwargs: Kwargs) -> None:
-        self._compiled.post(self._after_traced_clip, None)
+        if self._has_layer_stats:
+            self._compiled.post(self._after_traced_clip, None)
 
     def _after_traced_clip(self, norm: Any) -> None:
         self._probe.clock.after_compiled_change.notify()

@@ -7,7 +7,7 @@ from otel_train.probe.probe import Probe
 
 
 def _allow(probe: Probe) -> None:
-    probe.clock.allows_light_steps = True
+    probe.clock.allow_light_steps(True)
 
 
 PATCH = Patch(

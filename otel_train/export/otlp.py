@@ -12,7 +12,6 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
-from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.version import __version__ as sdk_version
 
 from otel_train.core.settings import otlp_package, variable, whole_number
@@ -111,18 +110,13 @@ class Pusher(Worker):
 
     def __init__(self, directory: Path) -> None:
         self._sender = Sender("metrics")
-        self._collection = Collection(directory, self._new_reader)
+        self._collection = Collection(directory)
         interval = variable("OTEL_METRIC_EXPORT_INTERVAL", whole_number(1), int, 60_000) / 1e3
         super().__init__(directory / PUSHED, interval)
-
-    def _new_reader(self) -> InMemoryMetricReader:
-        self._reader = InMemoryMetricReader()
-        return self._reader
 
     def _prepare(self) -> None:
         self._sender.load()
 
     def _deliver(self) -> tuple[float, bool]:
-        with self._collection.refreshed() as read_at:
-            data = self._reader.get_metrics_data()
+        data, read_at = self._collection.collect()
         return read_at, data is None or self._sender.send(data)

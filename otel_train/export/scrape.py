@@ -14,16 +14,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
-from opentelemetry.exporter.prometheus import PrometheusMetricReader
-from prometheus_client import CollectorRegistry, generate_latest
-
 from otel_train.core import rank_state
 from otel_train.export.collection import Collection
 from otel_train.export.directory import SCRAPED, write_json
+from otel_train.export.exposition import CONTENT_TYPE, exposition
 from otel_train.export.rank_files import RankReader
 
 MAX_CONNECTIONS = 128
-_EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -45,7 +42,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(json.dumps(document).encode(), "application/json")
         elif path == "/metrics":
             body, read_at = self.server.render()
-            self._send(body, _EXPOSITION)
+            self._send(body, CONTENT_TYPE)
             # Our own commands watch for a person. A rank does not wait for them as it ends.
             if not self.headers.get("User-Agent", "").startswith("otel-train"):
                 with contextlib.suppress(OSError):
@@ -76,15 +73,11 @@ class ScrapeServer(ThreadingHTTPServer):
         self.directory = directory
         self.page = page
         self.ranks = RankReader(directory)
-        self._registry = CollectorRegistry()
-        self._collection = Collection(directory, self._reader)
+        self._collection = Collection(directory)
         self._rendering = threading.Lock()
         self._rendered = b"", -math.inf
         self._connections: dict[Any, None] = {}
         self._connections_lock = threading.Lock()
-
-    def _reader(self) -> PrometheusMetricReader:
-        return PrometheusMetricReader(registry=self._registry, scope_info_enabled=False)
 
     def render(self) -> tuple[bytes, float]:
         """The exposition, and when the files were read, which is after it was asked for.
@@ -95,8 +88,8 @@ class ScrapeServer(ThreadingHTTPServer):
         asked_at = time.monotonic()
         with self._rendering:
             if self._rendered[1] <= asked_at:
-                with self._collection.refreshed() as read_at:
-                    self._rendered = generate_latest(self._registry), read_at
+                data, read_at = self._collection.collect()
+                self._rendered = exposition(data), read_at
             return self._rendered
 
     def process_request(self, request: Any, client_address: Any) -> None:

@@ -97,17 +97,17 @@ def test_scrapes_that_queue_behind_a_slow_one_share_one_rendering_that_is_not_st
     server = serving.ScrapeServer(socket.create_server(("127.0.0.1", 0)), tmp_path)
     released, asked = threading.Event(), []
 
-    def slowly(registry, render=serving.generate_latest):
+    def slowly(data, render=serving.exposition):
         renderings.append(None)
         released.wait()
-        return render(registry)
+        return render(data)
 
     def clock():
         now = time.monotonic()
         asked.append(now)
         return now
 
-    monkeypatch.setattr(serving, "generate_latest", slowly)
+    monkeypatch.setattr(serving, "exposition", slowly)
     monkeypatch.setattr(serving, "time", SimpleNamespace(monotonic=clock))
     with server, ThreadPoolExecutor(11) as pool:
         try:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-import os
 import time
 from collections.abc import Mapping
 from typing import Any
 
+from otel_train.aggregate.labels import RankLabels
 from otel_train.aggregate.layers import LayerGauges
 from otel_train.aggregate.memory import MemoryTotals
 from otel_train.aggregate.phases import PhaseClock
@@ -16,8 +16,7 @@ from otel_train.core.faults import Faults
 from otel_train.core.layers import LayerRecord
 from otel_train.core.memory import OomRecord, PartsRecord
 from otel_train.core.records import Facts, MemoryRecord, Progress, Record, Snapshot, StepRecord
-from otel_train.core.settings import Settings, label_text
-from otel_train.version import __version__
+from otel_train.core.settings import Settings
 
 MAX_CUSTOM_NAMES = 200
 
@@ -27,7 +26,7 @@ class Aggregator:
         self.steps = StepTotals()
         self.memory = MemoryTotals()
         self._layers = LayerGauges(settings.layer_stats_every, faults)
-        self._settings = settings
+        self._labels = RankLabels(settings)
         self._faults = faults
         self._started_at = started_at
         self._start_time = time.time()
@@ -99,9 +98,10 @@ class Aggregator:
                 steps["nonfinite_steps"] = None
             if "steps" in withheld and last is None:
                 steps, global_step = {}, None
+        labels, info = self._labels.current(run_id, facts, last)
         return Snapshot(
-            labels=self._labels(run_id, facts),
-            info=self._info(facts),
+            labels=labels,
+            info=info,
             layout_settled=facts.layout_settled,
             state=state,
             start_time=self._start_time,
@@ -137,31 +137,3 @@ class Aggregator:
             known = fresh
         self._wall_times[event] = at, known
         return known
-
-    def _labels(self, run_id: str, facts: Facts) -> dict[str, str]:
-        labels = {**self._settings.labels, "run_id": run_id, "host": facts.placement.host}
-        if facts.placement.rank is not None:
-            labels["rank"] = str(facts.placement.rank)
-        for name, axis in facts.layout.axes.items() if facts.layout else ():
-            if axis.size > 1 or name not in ("cp", "ep"):
-                labels[f"{name}_rank"] = str(axis.rank)
-        return labels
-
-    def _info(self, facts: Facts) -> dict[str, str]:
-        axes = facts.layout.axes if facts.layout else {}
-        from_step = ("dtype", "flops_source", "peak_source")
-        info = {
-            "world_size": facts.placement.world_size,
-            **{f"{name}_size": axis.size for name, axis in axes.items()},
-            "local_rank": facts.placement.local_rank,
-            "pid": os.getpid(),
-            "model": facts.model,
-            "device": facts.device,
-            "gpu_uuid": facts.gpu_uuid,
-            "attention": self._settings.attention,
-            **{name: getattr(self.steps.last, name, None) for name in from_step},
-            "layout_source": facts.layout.source if facts.layout else None,
-            "torch_version": facts.torch_version,
-            "version": __version__,
-        }
-        return {name: label_text(value) for name, value in info.items() if value is not None}

@@ -10,7 +10,7 @@ import queue
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -55,8 +55,10 @@ class Doorbell:
 
     def wait(self, seconds: float | None = None) -> None:
         """Return once it has been rung, or after that long."""
-        with suppress(queue.Empty):
+        try:
             self._rings.get(timeout=None if seconds is None else max(seconds, 0.0))
+        except queue.Empty:
+            return
 
 
 class Errands(Generic[T]):

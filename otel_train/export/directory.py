@@ -36,6 +36,8 @@ DAMAGED = "damaged"
 _OTLP_VARIABLES = ("OTEL_EXPORTER_OTLP_", "OTEL_METRIC_EXPORT_")
 _RESOURCE_VARIABLES = ("OTEL_RESOURCE_ATTRIBUTES", "OTEL_SERVICE_NAME")
 
+_encode = json.JSONEncoder(check_circular=False, allow_nan=False, separators=(",", ":")).encode
+
 # What a forked child must let go of, so that it holds no socket or lock of ours.
 close_in_child: set[Callable[[], None]] = set()
 
@@ -130,13 +132,13 @@ def fill_standard_descriptors() -> None:
     os.close(descriptor)
 
 
-def open_private(path: Path, flags: int = os.O_RDWR | os.O_CREAT) -> int:
+def open_private(path: Path | str, flags: int = os.O_RDWR | os.O_CREAT) -> int:
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
 
 
 def is_same_file(descriptor: int, path: Path) -> bool:
     try:
-        return os.path.samestat(os.fstat(descriptor), path.lstat())
+        return os.path.samestat(os.fstat(descriptor), os.lstat(path))
     except OSError:
         pass_on_interruption()
         return False
@@ -144,18 +146,28 @@ def is_same_file(descriptor: int, path: Path) -> bool:
 
 def write_json(path: Path, value: Any) -> None:
     """Replace the file atomically."""
-    data = json.dumps(value, allow_nan=False, separators=(",", ":")).encode()
-    draft = path.with_name(f"{path.name}.{os.getpid()}-{threading.get_ident()}.draft")
+    draft = f"{path}.{os.getpid()}-{threading.get_ident()}.draft"
     try:
-        with open(open_private(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), "wb") as file:
-            # ext4 flushes a file that replaces another, unless its blocks are there already.
-            with tolerating(AttributeError, OSError):
-                os.posix_fallocate(file.fileno(), 0, len(data))
-            file.write(data)
-        draft.replace(path)
+        _write_new(draft, _encode(value).encode())
+        os.replace(draft, path)
     except OSError:
-        draft.unlink(missing_ok=True)
+        Path(draft).unlink(missing_ok=True)
         raise
+
+
+def _write_new(path: str, data: bytes) -> None:
+    """With bare system calls, since a file object would add four more to each publication."""
+    descriptor = open_private(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    try:
+        try:
+            # ext4 flushes a file that replaces another, unless its blocks are there already.
+            os.posix_fallocate(descriptor, 0, len(data))
+        except (AttributeError, OSError):
+            pass_on_interruption()
+        while data:
+            data = data[os.write(descriptor, data) :]
+    finally:
+        os.close(descriptor)
 
 
 def read_json(path: Path) -> Any:

@@ -51,7 +51,7 @@ class EndpointLease:
     @classmethod
     def take(cls, directory: Path) -> EndpointLease | None:
         """None while another process has it. flock, since that passes to the helper process."""
-        lease = cls(directory, lock := open_private(directory / ENDPOINT_LOCK))
+        lease = cls(directory, lock := open_private(f"{directory}/{ENDPOINT_LOCK}"))
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:

@@ -34,12 +34,14 @@ class Announcer:
     def tell(self, facts: Facts, *, is_due: bool) -> None:
         if not (self._has_opened or is_due or time.monotonic() > self._due_at):
             return
+        run_id, told_id = self._run_id(), self._told_id
+        if self._has_opened and run_id == told_id and self._faults.unknowns.keys() <= self._told:
+            return
         unknowns = {t: s for t, s in self._faults.unknowns.copy().items() if t not in self._told}
         self._told.update(unknowns)
         placement, layout = facts.placement, facts.layout
         is_first = not (placement.rank if placement.local_rank is None else placement.local_rank)
         level = logging.INFO if unknowns.keys() <= self._faults.expected else logging.WARNING
-        run_id, told_id = self._run_id(), self._told_id
         self._told_id = run_id
         if is_first and told_id not in (None, run_id):
             messages.announce(f"run {told_id} goes on as run {run_id}.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from otel_train.core.interruptions import tolerating
+from otel_train.core.interruptions import pass_on_interruption, tolerating
 from otel_train.export.directory import open_private
 
 
@@ -20,12 +20,12 @@ class Heartbeat:
         """Touch the file, and make it anew if it was deleted with the runtime directory."""
         if self._has_stopped:
             return
-        with tolerating(OSError):
-            descriptor = open_private(self._path)
-            try:
-                os.utime(descriptor)
-            finally:
-                os.close(descriptor)
+        try:
+            os.utime(self._path, follow_symlinks=False)
+        except OSError:
+            pass_on_interruption()
+            with tolerating(OSError):
+                os.close(open_private(self._path))
 
     def stop(self) -> None:
         """Without the file, the rank's silence from now on is no stall."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import os
 
 from otel_train.core.faults import Faults
 from otel_train.core.sources import Source
@@ -15,10 +16,14 @@ class HostMemory(Source):
     def values(self) -> dict[str, int]:
         """Absent without /proc: `getrusage` gives only the peak, which is another number."""
         try:
-            with open("/proc/self/statm", "rb", buffering=0) as file:
-                return {"resident_bytes": int(file.read(64).split()[1]) * mmap.PAGESIZE}
+            descriptor = os.open("/proc/self/statm", os.O_RDONLY)
+            try:
+                pages = int(os.read(descriptor, 64).split()[1])
+            finally:
+                os.close(descriptor)
         except OSError:
             return {}
+        return {"resident_bytes": pages * mmap.PAGESIZE}
 
 
 SOURCE = HostMemory

@@ -173,11 +173,14 @@ def _write_new(path: str, data: bytes) -> None:
 def read_json(path: Path) -> Any:
     """The file's value, or None unless it is a plain file of JSON within the size limit."""
     try:
-        with open(open_private(path, os.O_RDONLY), "rb") as file:
-            status = os.fstat(file.fileno())
+        descriptor = open_private(path, os.O_RDONLY)
+        try:
+            status = os.fstat(descriptor)
             if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_FILE_BYTES:
                 return None
-            return json.loads(file.read(MAX_FILE_BYTES))
+            return json.loads(os.read(descriptor, status.st_size))
+        finally:
+            os.close(descriptor)
     except (OSError, ValueError, RecursionError):
         pass_on_interruption()
         return None

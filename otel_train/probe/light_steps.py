@@ -70,7 +70,6 @@ class LightSteps:
         self,
         recorder: Recorder,
         clock: StepClock,
-        changes: ModelChanges,
         optimizers: Optimizers,
         devices: DeviceSelection,
     ) -> None:
@@ -79,7 +78,7 @@ class LightSteps:
         self._compiled = recorder.compiled
         self._faults = recorder.faults
         self._clock = clock
-        self._changes = changes
+        self.changes = ModelChanges()  # which the detailed code looks for too
         self._optimizers = optimizers
         self._devices = devices
         # The latest detailed call, until anything casts doubt on it. Any thread clears it.
@@ -145,7 +144,7 @@ class LightSteps:
             estimate = usual.estimate
             if estimate.calls + 1 >= estimate.recheck_at:
                 return False
-            if perf_counter() >= self._changes.due_at and not self._changes.are_none():
+            if perf_counter() >= self.changes.due_at and not self.changes.are_none():
                 return False
             estimate.calls += 1
             self._arguments, self._embedded = (args, kwargs), ()

@@ -16,7 +16,6 @@ from otel_train.core.patches import RAISED
 from otel_train.core.records import Layout
 from otel_train.core.settings import Settings
 from otel_train.core.sources import Source
-from otel_train.probe.analysis.changes import ModelChanges
 from otel_train.probe.analysis.layout.collective_counts import CollectiveCounts
 from otel_train.probe.analysis.optimizers import Optimizers
 from otel_train.probe.analysis.ownership import Ownership
@@ -56,8 +55,7 @@ class Probe:
         self.surroundings = Surroundings(recorder, clock, patcher, ownership, layout, settings)
         self.devices = devices = DeviceSelection(recorder, clock, patcher, ownership, optimizers)
         self.errors = Errors(Ooms(recorder, clock, devices), patcher)
-        changes = ModelChanges()
-        self.light = LightSteps(recorder, clock, changes, optimizers, devices)
+        self.light = LightSteps(recorder, clock, optimizers, devices)
         self.forwards = ForwardTracker(
             recorder,
             clock,
@@ -66,7 +64,6 @@ class Probe:
             self.surroundings,
             devices,
             self.errors,
-            changes,
             self.light,
             settings,
         )

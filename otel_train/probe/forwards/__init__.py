@@ -12,4 +12,6 @@ call of the model, or else a round of calls of its parts. The files, in the orde
     estimate.py          decides how long a count can be trusted
     substitutes.py       counts a call that cannot be watched
     backward_tracker.py  sees which forwards a backward reaches
+
+A call that repeats the last one skips all this, and goes through ../light_steps.py.
 """

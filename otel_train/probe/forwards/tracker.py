@@ -18,7 +18,6 @@ from otel_train.probe.analysis.batches import (
     signature,
     tensors_in,
 )
-from otel_train.probe.analysis.changes import ModelChanges
 from otel_train.probe.analysis.flops import audit, watch
 from otel_train.probe.analysis.hooked_module import HookedModule
 from otel_train.probe.analysis.ownership import Ownership
@@ -49,7 +48,7 @@ _MAX_LOOKUPS = 4096
 
 
 class ForwardTracker:
-    """The hooks on the model call it, on whichever thread runs the model.
+    """Outside light steps the hooks on the model call it, on whichever thread runs the model.
 
     A call goes through `_begin`, `_look_up` and `_end`. One that is like an earlier call costs one
     look-up of its plan, and most of the other methods are for calls that are not.
@@ -64,7 +63,6 @@ class ForwardTracker:
         surroundings: Surroundings,
         devices: DeviceSelection,
         errors: Errors,
-        changes: ModelChanges,
         light: LightSteps,
         settings: Settings,
     ) -> None:
@@ -82,7 +80,7 @@ class ForwardTracker:
         eager = Callbacks(guard(self._begin), guard(self._end), guard(self._look_up))
         traced = Callbacks(self._begin_traced, self._end_traced, self._look_up_traced)
         self.modules = HookedModules(light, eager, traced, recorder.compiled)
-        self.changes = changes
+        self.changes = light.changes
         self.counting = FlopCounting(recorder, ownership, settings, self.changes)
         self.plans = Plans(self.counting, recorder, ownership)
         self.backwards = BackwardTracker(recorder, clock, patcher, ownership, self._explain_bypass)

@@ -4,6 +4,7 @@ The limit is `device` if the step's products set its pace, as in most training, 
 With `-profiled` after that, it also counts the calls of our functions, which is slow.
 """
 
+import contextlib
 import ctypes
 import sys
 from collections import defaultdict
@@ -24,8 +25,9 @@ LAYER_FLOPS = 2 * TOKENS * 64 * 64
 LAYER_SECONDS = {"device": 0.005, "host": 1e-8}
 
 
-def counting_our_calls(action):
-    """Run it, and count the calls of our functions on the training thread and on autograd's."""
+@contextlib.contextmanager
+def counting_our_calls():
+    """Counts the calls of our functions, on the training thread and on autograd's."""
     counts = {"training": 0, "autograd": 0}
 
     def counter(thread):
@@ -37,11 +39,9 @@ def counting_our_calls(action):
 
     harness.on_autograds_thread(lambda: sys.setprofile(counter("autograd")))
     sys.setprofile(counter("training"))
-    action()
+    yield counts
     sys.setprofile(None)
-    found = dict(counts)
     harness.on_autograds_thread(lambda: sys.setprofile(None))
-    return found
 
 
 def count(name):
@@ -72,10 +72,12 @@ def count(name):
     added = {kind: ours - own for kind, ours, own in zip(CALLS, total, bare, strict=True)}
     if not profiled:
         return {"calls": added}
-    with otel_train.instrument(model, **given):
+    with counting_our_calls() as counts, otel_train.instrument(model, **given):
         train(warm_up)
-        ours = counting_our_calls(lambda: train(steps))
-    return {"calls": added, "ours": {thread: count / steps for thread, count in ours.items()}}
+        before = dict(counts)
+        train(steps)
+        ours = {thread: (count - before[thread]) / steps for thread, count in dict(counts).items()}
+    return {"calls": added, "ours": ours}
 
 
 if __name__ == "__main__":

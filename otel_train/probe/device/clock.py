@@ -145,29 +145,29 @@ class DeviceClock:
 
     def _time_passed_marks(self, now: float) -> bool:
         """False if it has left some that the device may have passed."""
-        marks, first = list(self._due), 0
+        marks, events = list(self._due), self._events
+        first, final = 0, len(marks) - 1
         while first < len(marks) and not self._has_stopped:
             # Each wait is two marks. Take the waits that follow each other, and the next mark.
-            last, final = first, len(marks) - 1
-            while self._anchor and last < final and marks[last].wait_end is marks[last + 1]:
+            last, anchor = first, self._anchor
+            while anchor and last < final and marks[last].wait_end is marks[last + 1]:
                 last += 2
-            seconds = self._seconds_to(marks[last]) if last <= final else None
-            if last > first:
+            if last > final:
+                seconds = None
+            elif anchor is None:
+                seconds = 0.0 if events.has_passed(marks[last].device_event) else None
+            else:
+                seconds = events.seconds_between(anchor.device_event, marks[last].device_event)
+            if anchor and last > first:
                 if seconds is None and self._usual.is_on_time(now - self._time):
                     return False  # they can be estimated once the device has passed them all
-                if not self._time_waits(marks[first:last], seconds):
+                if not self._time_waits(marks[first:last], anchor, seconds):
                     break
             if seconds is None:
                 break
             self._time_mark(marks[last], seconds)
             first = last + 1
         return True
-
-    def _seconds_to(self, mark: DeviceMark) -> float | None:
-        """From the anchor. None until the device has passed it."""
-        if self._anchor is None:
-            return 0.0 if self._events.has_passed(mark.device_event) else None
-        return self._events.seconds_between(self._anchor.device_event, mark.device_event)
 
     def _time_mark(self, mark: DeviceMark, seconds: float) -> None:
         anchor = self._anchor
@@ -185,7 +185,9 @@ class DeviceClock:
         if anchor is not None and anchor is not mark:
             self._free.append(anchor.device_event)
 
-    def _time_waits(self, marks: list[DeviceMark], stretch_seconds: float | None) -> bool:
+    def _time_waits(
+        self, marks: list[DeviceMark], anchor: DeviceMark, stretch_seconds: float | None
+    ) -> bool:
         """Only a wait's length matters, which takes one call and not two. It is put earlier.
 
         Gives False if the device has yet to pass some, and then times the first one's beginning.
@@ -198,7 +200,7 @@ class DeviceClock:
             elif (length := read(begin.device_event, end.device_event)) is not None:
                 usual.lengths.append(seconds := max(length, 0.0))
             else:
-                if (to_begin := self._seconds_to(begin)) is not None:
+                if (to_begin := read(anchor.device_event, begin.device_event)) is not None:
                     self._time_mark(begin, to_begin)
                 return False
             begin.time = self._time

@@ -42,7 +42,8 @@ class Memory:
         """A reading that is not published."""
         if not self.is_on or self.device is None:
             return None
-        return _bytes(allocator_statistics(self.device), "allocated_bytes", "current")
+        allocated, _, _ = _sizes(allocator_statistics(self.device))
+        return allocated.get("current")
 
     def counts_were_reset(self) -> None:
         for device in {*self._known_ooms, *filter(None, [self.device])}:
@@ -80,14 +81,15 @@ class Memory:
         statistics = allocator_statistics(device)
         properties = getattr(torch, device.type).get_device_properties(device)
         retries = statistics.get("num_alloc_retries")
+        allocated, active, reserved = _sizes(statistics)
         record = MemoryRecord(
             read_at=perf_counter(),
-            allocated_bytes=_bytes(statistics, "allocated_bytes", "current"),
-            reserved_bytes=_bytes(statistics, "reserved_bytes", "current"),
+            allocated_bytes=allocated.get("current"),
+            reserved_bytes=reserved.get("current"),
             capacity_bytes=properties.total_memory,
-            peak_allocated_bytes=_bytes(statistics, "allocated_bytes", "peak"),
-            peak_active_bytes=_bytes(statistics, "active_bytes", "peak"),
-            peak_reserved_bytes=_bytes(statistics, "reserved_bytes", "peak"),
+            peak_allocated_bytes=allocated.get("peak"),
+            peak_active_bytes=active.get("peak"),
+            peak_reserved_bytes=reserved.get("peak"),
             ooms=self._ooms,
             alloc_retries=retries and max(retries - self._earlier_retries.get(device, 0), 0),
             off_peak=off_peak,
@@ -96,6 +98,10 @@ class Memory:
         return record
 
 
-def _bytes(statistics: Mapping[str, Any], kind: str, figure: str) -> int | None:
-    value: int | None = statistics.get(kind, {}).get("all", {}).get(figure)
-    return value
+def _sizes(statistics: Mapping[str, Any]) -> tuple[Mapping[str, int], ...]:
+    """The allocated, active and reserved bytes, each with its "current" and its "peak"."""
+    return (
+        statistics.get("allocated_bytes", {}).get("all", {}),
+        statistics.get("active_bytes", {}).get("all", {}),
+        statistics.get("reserved_bytes", {}).get("all", {}),
+    )

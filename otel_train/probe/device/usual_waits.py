@@ -28,19 +28,17 @@ class UsualWaits:
         self._usual: dict[int, _Stretch | None] = {}
         self._place = 0
         self._is_light = False
-
-    def _expected(self) -> _Stretch | None:
-        return self._usual.get(self._place) if self._is_light and not self.lengths else None
+        self._expected: _Stretch | None = None  # the present stretch, if it may be estimated
 
     def is_on_time(self, seconds: float) -> bool:
         """Whether the present stretch, which has taken this long so far, may yet be a usual one."""
-        usual = self._expected()
+        usual = None if self.lengths else self._expected
         return usual is not None and seconds <= usual.seconds * (1 + _TOLERANCE)
 
     def estimate(self, waits: int, seconds: float | None) -> list[float] | None:
         """The lengths of a whole stretch's waits, or None if they must be read."""
-        usual = self._expected()
-        if usual is None or seconds is None or waits != len(usual.lengths):
+        usual = self._expected
+        if usual is None or self.lengths or seconds is None or waits != len(usual.lengths):
             return None
         if abs(seconds - usual.seconds) >= usual.seconds * _TOLERANCE:
             return None
@@ -57,3 +55,4 @@ class UsualWaits:
                 self._place += 1
         if before_light_step is not None:
             self._place, self._is_light = 0, before_light_step
+        self._expected = self._usual.get(self._place) if self._is_light else None

@@ -18,7 +18,7 @@ class FactSheet:
 
     def learn(self, **facts: Any) -> None:
         with self._lock:
-            if any(getattr(self.current, name) != value for name, value in facts.items()):
+            if not facts.items() <= vars(self.current).items():
                 self.current = replace(self.current, **facts)
 
     def withhold(self, *figures: str) -> None:

@@ -21,12 +21,7 @@ from otel_train.probe.analysis.batches import signature
 from otel_train.probe.analysis.changes import ModelChanges
 from otel_train.probe.analysis.optimizers import Optimizers, OptimizerState
 from otel_train.probe.analysis.precision import autocast_dtype
-from otel_train.probe.compat.private import (
-    any_autocast,
-    is_no_batch,
-    next_node_number,
-    without_dynamo,
-)
+from otel_train.probe.compat import private
 from otel_train.probe.device.selection import DeviceSelection
 from otel_train.probe.forwards.backward_tracker import MAX_LOSS_NODES, leads_to
 from otel_train.probe.forwards.calls import Call, ForwardPlan, whole_forward
@@ -88,11 +83,11 @@ class LightSteps:
         self._embedded: tuple[Any, ...] = ()
         self._first_node = self._last_node = 0
         self._followed = 0, 0  # the nodes of the last forward that a backward has reached
-        self.begin_call = without_dynamo(self._begin_call)
-        self.look_up = without_dynamo(self._look_up)
-        self.end_call = without_dynamo(self._end_call)
-        self.begin_update = without_dynamo(self._begin_update)
-        self.end_update = without_dynamo(self._end_update)
+        self.begin_call = private.without_dynamo(self._begin_call)
+        self.look_up = private.without_dynamo(self._look_up)
+        self.end_call = private.without_dynamo(self._end_call)
+        self.begin_update = private.without_dynamo(self._begin_update)
+        self.end_update = private.without_dynamo(self._end_update)
         clock.before_light_step.add(self._begin_step)
         recorder.leaving_light_step.add(self._hand_over)
 
@@ -136,9 +131,10 @@ class LightSteps:
         if usual is not self.usual or hooked is not usual.hooked or self._compiled.has_news:
             return False
         try:
-            if not (module.training and is_grad_enabled() and self._faults.active) or is_no_batch():
+            is_training = module.training and is_grad_enabled() and not private.is_no_batch()
+            if not (is_training and self._faults.active):
                 return False
-            autocast = autocast_dtype(self._devices.type) if any_autocast() else None
+            autocast = autocast_dtype(self._devices.type) if private.any_autocast() else None
             if autocast is not usual.autocast or signature(args, kwargs) != usual.signature:
                 return False
             estimate = usual.estimate
@@ -148,7 +144,7 @@ class LightSteps:
                 return False
             estimate.calls += 1
             self._arguments, self._embedded = (args, kwargs), ()
-            self._first_node, state.light = next_node_number(), IN_FORWARD
+            self._first_node, state.light = private.next_node_number(), IN_FORWARD
             if (device_clock := self._recorder.device_clock) is not None:
                 device_clock.follow_stream()
             self._clock.begin_forward(usual.forward, True)
@@ -171,7 +167,7 @@ class LightSteps:
             return False
         if hooked is not (usual := self._call).hooked:
             return True
-        self._last_node = next_node_number()
+        self._last_node = private.next_node_number()
         if self._last_node - self._first_node != usual.path or self._embedded != usual.embedded:
             return False
         if output is None or self._compiled.has_news or not is_grad_enabled():
@@ -190,7 +186,7 @@ class LightSteps:
 
     def begin_backward(self, state: ThreadState, roots: Any) -> bool:
         """For a thread that is `BEFORE_BACKWARD`, and a backward that is given no `inputs`."""
-        if next_node_number() - self._last_node > MAX_LOSS_NODES or self._compiled.has_news:
+        if private.next_node_number() - self._last_node > MAX_LOSS_NODES or self._compiled.has_news:
             return False
         nodes = self._first_node, self._last_node
         if not leads_to(roots, *nodes):

@@ -95,9 +95,11 @@ class DeviceClock:
             self._is_capturing = not self._has_stopped and self.device.capturing()
             if self._due and not self._is_capturing and self._lock.acquire(timeout=seconds):
                 try:
-                    # The runtime would make a context on whichever device is the thread's own.
-                    with self.device.selected():
+                    if self._events.current_index() == self._index:
                         self._read()
+                    else:  # the runtime would make a context on the thread's own device
+                        with self.device.selected():
+                            self._read()
                 finally:
                     self._lock.release()
         except RuntimeError:
@@ -137,17 +139,10 @@ class DeviceClock:
             self._answered.ring()
 
     def _read(self) -> None:
-        asked_at = perf_counter()
-        if self._time_passed_marks(asked_at):
-            self._behind_at = asked_at
-        if self.asked_at is not None:
-            self.asked_at = asked_at
-
-    def _time_passed_marks(self, now: float) -> bool:
-        """False if it has left some that the device may have passed."""
-        marks, events = list(self._due), self._events
-        first, final = 0, len(marks) - 1
-        while first < len(marks) and not self._has_stopped:
+        """Time the marks that the device has passed, but for waits that may yet be estimated."""
+        asked_at, marks, events = perf_counter(), list(self._due), self._events
+        first, final, behind_at = 0, len(marks) - 1, asked_at
+        while first <= final and not self._has_stopped:
             # Each wait is two marks. Take the waits that follow each other, and the next mark.
             last, anchor = first, self._anchor
             while anchor and last < final and marks[last].wait_end is marks[last + 1]:
@@ -159,15 +154,18 @@ class DeviceClock:
             else:
                 seconds = events.seconds_between(anchor.device_event, marks[last].device_event)
             if anchor and last > first:
-                if seconds is None and self._usual.is_on_time(now - self._time):
-                    return False  # they can be estimated once the device has passed them all
+                if seconds is None and self._usual.is_on_time(asked_at - self._time):
+                    behind_at = self._behind_at  # it may have passed some of these
+                    break
                 if not self._time_waits(marks[first:last], anchor, seconds):
                     break
             if seconds is None:
                 break
             self._time_mark(marks[last], seconds)
             first = last + 1
-        return True
+        self._behind_at = behind_at
+        if self.asked_at is not None:
+            self.asked_at = asked_at
 
     def _time_mark(self, mark: DeviceMark, seconds: float) -> None:
         anchor = self._anchor
@@ -179,7 +177,10 @@ class DeviceClock:
             mark.correction = at - measured
         mark.time = self._time = at
         self._anchor = mark
-        self._usual.end_stretch(seconds, mark.before_light_step)
+        if self._usual.lengths:
+            self._usual.learn(seconds)
+        if mark.before_light_step is not None:
+            self._usual.begin_step(mark.before_light_step)
         with contextlib.suppress(IndexError):  # the clock has been stopped meanwhile
             self._due.popleft()
         if anchor is not None and anchor is not mark:
@@ -194,9 +195,9 @@ class DeviceClock:
         """
         usual, read = self._usual, self._events.seconds_between
         estimates = usual.estimate(len(marks) // 2, stretch_seconds)
-        for index, (begin, end) in enumerate(zip(marks[::2], marks[1::2], strict=True)):
+        for begin, end in zip(marks[::2], marks[1::2], strict=True):
             if estimates is not None:
-                seconds = estimates[index]
+                seconds = next(estimates)
             elif (length := read(begin.device_event, end.device_event)) is not None:
                 usual.lengths.append(seconds := max(length, 0.0))
             else:

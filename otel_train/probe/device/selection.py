@@ -151,20 +151,18 @@ class DeviceSelection:
         )
 
     def _before_forward(self) -> None:
-        if self.parts.is_measuring and self._may_read():
+        if self.parts.is_measuring and self._recorder.captured is None:
             self.parts.before_forward()
 
     def _before_backward(self) -> None:
-        if self.parts.is_measuring and self._may_read():
+        if self.parts.is_measuring and self._recorder.captured is None:
             self.parts.before_backward()
-
-    def _may_read(self) -> bool:
-        return self._recorder.captured is None
 
     def _after_forward(self) -> None:
         """Memory is fullest here."""
         is_measuring = self.parts.is_measuring and self.memory.is_on
-        if ((now := perf_counter()) >= self._forward_due or is_measuring) and self._may_read():
+        is_due = (now := perf_counter()) >= self._forward_due or is_measuring
+        if is_due and self._recorder.captured is None:
             self._forward_due = now + INTERVAL_SECONDS
             parts, reading = self.parts, self.memory.read(off_peak=False)
             if reading and (

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from itertools import repeat
+from operator import mul
 from typing import NamedTuple
 
 # Fewer waits than this cost little to read. So do waits that are this far apart.
@@ -28,31 +31,29 @@ class UsualWaits:
         self._usual: dict[int, _Stretch | None] = {}
         self._place = 0
         self._is_light = False
-        self._expected: _Stretch | None = None  # the present stretch, if it may be estimated
+
+    def begin_step(self, is_light: bool) -> None:
+        self._place, self._is_light = 0, is_light
 
     def is_on_time(self, seconds: float) -> bool:
-        """Whether the present stretch, which has taken this long so far, may yet be a usual one."""
-        usual = None if self.lengths else self._expected
+        """Whether the present stretch, which has taken this long so far, may yet be estimated."""
+        usual = self._usual.get(self._place) if self._is_light and not self.lengths else None
         return usual is not None and seconds <= usual.seconds * (1 + _TOLERANCE)
 
-    def estimate(self, waits: int, seconds: float | None) -> list[float] | None:
+    def estimate(self, waits: int, seconds: float | None) -> Iterator[float] | None:
         """The lengths of a whole stretch's waits, or None if they must be read."""
-        usual = self._expected
-        if usual is None or self.lengths or seconds is None or waits != len(usual.lengths):
+        usual = self._usual.get(self._place) if self._is_light and not self.lengths else None
+        if usual is None or seconds is None or waits != len(usual.lengths):
             return None
         if abs(seconds - usual.seconds) >= usual.seconds * _TOLERANCE:
             return None
         self._place += 1
-        scale = seconds / usual.seconds
-        return [length * scale for length in usual.lengths]
+        return map(mul, usual.lengths, repeat(seconds / usual.seconds))
 
-    def end_stretch(self, seconds: float, before_light_step: bool | None) -> None:
-        if self.lengths:
-            lengths, self.lengths = self.lengths, []
-            if len(lengths) >= _MIN_WAITS and self._place < _MAX_STRETCHES:
-                is_dear = seconds < len(lengths) * _MAX_SECONDS_APART
-                self._usual[self._place] = _Stretch(seconds, lengths) if is_dear else None
-                self._place += 1
-        if before_light_step is not None:
-            self._place, self._is_light = 0, before_light_step
-        self._expected = self._usual.get(self._place) if self._is_light else None
+    def learn(self, seconds: float) -> None:
+        """A stretch of this length has ended, and its waits have been read."""
+        lengths, self.lengths = self.lengths, []
+        if len(lengths) >= _MIN_WAITS and self._place < _MAX_STRETCHES:
+            is_dear = seconds < len(lengths) * _MAX_SECONDS_APART
+            self._usual[self._place] = _Stretch(seconds, lengths) if is_dear else None
+            self._place += 1

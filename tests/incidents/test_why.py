@@ -290,6 +290,20 @@ def test_a_nan_is_not_put_down_to_the_rank_that_only_publishes_first(steps, blam
     assert words in verdict.sentence
 
 
+@pytest.mark.parametrize(
+    ("steps", "blamed", "words"),
+    [(19, (), "Nothing has come from rank 1 for that step"), (20, (0,), "had a spike")],
+)
+def test_a_spike_is_not_put_down_to_the_rank_that_only_publishes_first(steps, blamed, words):
+    ranks = fleet.job(2, START, pp=1)
+    live(ranks, 40)
+    ranks[1].frozen, ranks[1].steps = True, steps
+    account = account_of(live(ranks, 40, incident("loss_spike", 40, figure="loss", loss=9.0)))
+    [spike] = (finding for finding in account.findings if finding.kind == "loss_spike")
+    assert (spike.ranks, spike.advice is None) == (blamed, not blamed)
+    assert words in spike.sentence
+
+
 def test_with_no_flight_recorder_it_is_not_said_that_no_rank_is_behind(tmp_path):
     waits = incident("stall", 29, place=LOOP, waits_for_ranks=True, collectives=[])
     assert why(write(tmp_path, *job(*[[waits, sample()]] * 2)))["toy"]["verdict"] == (

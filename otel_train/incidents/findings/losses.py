@@ -52,12 +52,12 @@ def _nonfinite_in_counters(run: RunState) -> Iterator[Finding]:
         )
 
 
-def _unheard_before(step: int, heard: list[RankState], run: RunState) -> list[RankState]:
-    """Ranks publish at different moments, so these may have had a bad loss before that step."""
+def _unheard_at(step: int, heard: list[RankState], run: RunState) -> list[RankState]:
+    """Ranks publish at different moments, so these may have had a bad loss by that step."""
     if not run.has_counters:
         return []
     rest = set(run.running) - set(heard)
-    return [rank for rank in rest if (rank.snapshot.global_step or 0) < step - 1]
+    return [rank for rank in rest if (rank.snapshot.global_step or 0) < step]
 
 
 def _nonfinite(group: list[Seen[Nonfinite]], run: RunState) -> Finding:
@@ -68,7 +68,7 @@ def _nonfinite(group: list[Seen[Nonfinite]], run: RunState) -> Finding:
     is_now = is_open and run.is_going and origin.rank.state == "running"
     have = f"{verb(first, 'has', 'have')} a loss that is" if is_now else "had a loss that was"
     became = loss_became(origin.evidence.loss, step)
-    if is_now and (unheard := numbers(_unheard_before(step, [*first, *later], run))):
+    if is_now and (unheard := numbers(_unheard_at(step - 1, [*first, *later], run))):
         sentence = (
             f"The loss {became}. Nothing has come from {words.ranks(unheard)} for the step before "
             "it, so it is not known yet where that began."
@@ -97,6 +97,12 @@ def _spike(group: list[Seen[LossSpike]], run: RunState) -> Finding:
     later = [seen.rank for seen in group if seen.rank not in first]
     where = f"on rank {worst.rank.number} " if len(first) > 1 else ""
     rose = figure_rose(worst.evidence, _step(worst))
+    if unheard := numbers(_unheard_at(_step(worst), [*first, *later], run)):
+        sentence = (
+            f"The {rose}. Nothing has come from {words.ranks(unheard)} for that step, so it is not "
+            "known yet where that began."
+        )
+        return _finding(worst, [], [*first, *later], sentence, Section.PAST, None)
     sentence = f"{subject(list(first), run)} had a spike: {where}the {rose}."
     advice = None
     if len(first) == 1 < run.world_size and worst.evidence.figure == "loss" and not run.missing:

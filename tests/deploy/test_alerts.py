@@ -1,10 +1,12 @@
 """The shipped thresholds on made-up runs. Each test lists every alert that ever fires."""
 
+import json
 import re
+from collections import defaultdict
 
 import pytest
-import yaml
 
+from tests.support.cases import selected_cases
 from tests.support.processes import ROOT
 from tests.support.promtool import Story, rules_without_lifetime
 
@@ -386,41 +388,75 @@ def shipped():
     return content, [r for group in content["groups"] for r in group["rules"] if "alert" in r]
 
 
+def check(folder, stories):
+    """Plays the stories side by side, each in a namespace of its own, and asks as each one ends."""
+    content, rules = shipped()
+    values, wordings = [], []
+    for number, (case, story) in enumerate(stories.items()):
+        namespace, alerts = f"ml-{number}", FAULTS[case][1:] if case in FAULTS else ()
+        own = f'namespace="{namespace}"'
+        fired = EVER_FIRED.replace("{", f'{{{own}, alertname!~"Copy.*", ')
+        values.append((fired, [(labels_of(a, namespace), 1) for a in alerts], story.now))
+        if not alerts:
+            rules_ran = f"count(count_over_time(run:train_status:code{{{own}}}[1d]))"
+            values.append((rules_ran, 1, story.now))
+        elif (alert := alerts[-1])["summary"]:
+            (rule,) = [rule for rule in rules if rule["alert"] == alert["alertname"]]
+            copy = confined(rule, f"Copy{number}", namespace)
+            next(g for g in content["groups"] if rule in g["rules"])["rules"].append(copy)
+            expected = {
+                "exp_labels": labels_of(alert | {"alertname": copy["alert"]}, namespace),
+                "exp_annotations": {"summary": f"Run llama: {alert['summary']}"},
+            }
+            at = f"{story.now}s"
+            wordings.append({"alertname": copy["alert"], "eval_time": at, "exp_alerts": [expected]})
+    (path := folder / "rules.yaml").write_text(json.dumps(content))
+    moved = (story.in_namespace(f"ml-{n}") for n, story in enumerate(stories.values()))
+    Story.together(moved).check(folder, values, wordings, path)
+
+
+def confined(rule, name, namespace):
+    """promtool compares all the alerts of a name, and all of an alert's annotations or none."""
+    only = f'label_replace(vector(1), "namespace", "{namespace}", "", "")'
+    return rule | {
+        "alert": name,
+        "expr": f"({rule['expr']}) and on (namespace) {only}",
+        "annotations": {"summary": rule["annotations"]["summary"]},
+    }
+
+
+def failures_among(folder, stories):
+    try:
+        check(folder, stories)
+    except AssertionError as error:
+        if len(stories) == 1:
+            return dict.fromkeys(stories, str(error))
+        alone = [failures_among(folder, {case: story}) for case, story in stories.items()]
+        found = {case: text for failure in alone for case, text in failure.items()}
+        return found or dict.fromkeys(stories, f"The stories fail only side by side: {error}")
+    return {}
+
+
 @pytest.fixture(scope="module")
-def summaries_only(tmp_path_factory):
-    """promtool compares all of an alert's annotations or none."""
-    content, alerts = shipped()
-    for alert in alerts:
-        del alert["annotations"]["description"]
-    path = tmp_path_factory.mktemp("rules") / "rules.yaml"
-    path.write_text(yaml.safe_dump(content))
-    return path
+def failures(request, tmp_path_factory):
+    """By case. A rule costs about as much for one run as for many, so stories share a promtool."""
+    alike_in_length, found = defaultdict(dict), {}
+    for case in selected_cases(request):
+        story = QUIET[case]() if case in QUIET else FAULTS[case][0]()
+        alike_in_length[(story.now // 180).bit_length()][case] = story
+    for stories in alike_in_length.values():
+        found |= failures_among(tmp_path_factory.mktemp("stories"), stories)
+    return found
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_gives_its_own_alert_once_and_no_other(tmp_path, summaries_only, fault):
-    story, *alerts = FAULTS[fault]
-    wording = [
-        {
-            "alertname": alert["alertname"],
-            "exp_alerts": [
-                {
-                    "exp_labels": labels_of(alert),
-                    "exp_annotations": {"summary": f"Run llama: {alert['summary']}"},
-                }
-            ],
-        }
-        for alert in alerts[-1:]
-        if alert["summary"]
-    ]
-    fired = [(EVER_FIRED, [(labels_of(a), 1) for a in alerts])]
-    story().check(tmp_path, fired, wording, summaries_only)
+@pytest.mark.parametrize("case", FAULTS)
+def test_a_fault_gives_its_own_alert_once_and_no_other(failures, case):
+    assert case not in failures, failures[case]
 
 
-@pytest.mark.parametrize("story", QUIET)
-def test_no_alert_ever_fires(tmp_path, summaries_only, story):
-    rules_ran = "count(count_over_time(run:train_status:code[1d]))"
-    QUIET[story]().check(tmp_path, [(EVER_FIRED, []), (rules_ran, 1)], [], summaries_only)
+@pytest.mark.parametrize("case", QUIET)
+def test_no_alert_ever_fires(failures, case):
+    assert case not in failures, failures[case]
 
 
 def test_runs_of_one_name_in_two_namespaces_stay_apart(tmp_path):

@@ -1,6 +1,9 @@
 """Plays made-up ranks to the shipped rules in `promtool test rules`, scraped every 60 s."""
 
+import copy
+import functools
 import json
+import os
 import subprocess
 import zlib
 from collections import defaultdict
@@ -9,7 +12,7 @@ import yaml
 
 from otel_train.core.catalogue import METRICS
 from otel_train.export.instruments import points
-from tests.support import fleet
+from tests.support import fleet, garbage
 from tests.support.processes import ROOT, program
 
 RULES = ROOT / "deploy" / "prometheus" / "rules.yaml"
@@ -18,9 +21,14 @@ STATUS_FIELDS = ("info", "state", "start_time", "last_step_time", "age_seconds",
 _TICK_SECONDS = 10
 
 
+@functools.cache
+def _shipped():
+    return yaml.safe_load(RULES.read_text())
+
+
 def rules_without_lifetime():
     """The shipped rules, less those that take the longest and that no alert reads."""
-    content = yaml.safe_load(RULES.read_text())
+    content = copy.deepcopy(_shipped())
     for group in content["groups"]:
         group["rules"] = [r for r in group["rules"] if "lifetime" not in r.get("record", "")]
     return content
@@ -47,6 +55,14 @@ class Story:
             whole._series |= story._series
             whole.now = max(whole.now, story.now)
         return whole
+
+    def in_namespace(self, name):
+        """What has been scraped so far, as it would be in another namespace than "ml"."""
+        moved = Story()
+        moved.now = self.now
+        for series, samples in self._series.items():
+            moved._series[series.replace('namespace="ml"', f'namespace="{name}"')] = samples
+        return moved
 
     def set(self, *ranks, **fields):
         for rank in self.ranks:
@@ -134,7 +150,9 @@ class Story:
         files = {"rule_files": [str(rules)], "evaluation_interval": "30s"}
         path.write_text(json.dumps({**files, **order, "tests": [test]}))
         command = [program("promtool"), "test", "rules", path]
-        result = subprocess.run(command, capture_output=True, text=True)
+        result = subprocess.run(
+            command, capture_output=True, text=True, env=os.environ | garbage.GO
+        )
         assert result.returncode == 0, result.stdout + result.stderr
 
 

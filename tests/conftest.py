@@ -7,7 +7,7 @@ import torch
 
 import otel_train
 from otel_train.core import known_secrets
-from tests.support import restaging
+from tests.support import garbage, restaging
 from tests.support.processes import ROOT, fresh_node
 
 torch.set_num_threads(1)
@@ -15,18 +15,31 @@ torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _CUDA = ROOT / "tests" / "cuda"
+# Files that mostly wait take turns with files that mostly compute, so that no core stands idle.
 _LONG = (
-    "staged_faults",
-    "layouts",
     "stragglers",
-    "demo",
     "compile",
-    "alerts",
+    "demo",
+    "layouts",
     "hangs",
-    "mirrors",
-    "live_boards",
+    "distilgpt2_example",
     "ending",
+    "alerts",
+    "staged_faults",
+    "run_command",
+    "stores",
+    "install",
+    "live_boards",
+    "kubernetes",
     "process_faults",
+    "libraries",
+    "tutorial",
+    "evidence",
+    "mirrors",
+    "signals",
+    "lifetime",
+    "layer_layouts",
+    "restart",
 )
 _LAUNCHERS = ("OTEL_", "SLURM_", "OMPI_", "PMI", "PET_", "TORCHELASTIC_", "KUBERNETES_", "MASTER_")
 
@@ -43,6 +56,9 @@ def _isolated(monkeypatch):
     yield
     while (run := otel_train.current()) is not None:
         run.close()
+    if not gc.get_freeze_count():  # a test of `gc.freeze` has thawed the libraries too
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture
@@ -57,13 +73,8 @@ def node(monkeypatch):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    """The imported libraries stay to the end, so no collection of garbage need go through them."""
-    gc.disable()
-    try:
+    with garbage.lasting_imports():
         return (yield)
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -79,7 +90,8 @@ def pytest_collection_modifyitems(config, items):
     if os.environ.get("FEW_CASES"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
-    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in _LONG)
+    places = {f"test_{name}": place for place, name in enumerate(_LONG)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
     for item in items:
         if item.path.is_relative_to(_CUDA):
             item.add_marker("gpu")

@@ -29,9 +29,9 @@ def test_two_ranks_under_torchrun_reach_a_real_prometheus(node):
     sizes = [f"--steps={STEPS}", f"--batch-size={ROWS}", f"--length={LENGTH}"]
     sizes += ["--eval-every=2", f"--output={node.directory / 'model'}"]
 
-    job = node.torchrun(
-        RANKS, EXAMPLE, ROOT / "LICENSE", *sizes, fresh=True, OTEL_TRAIN_PEAK_FLOPS=PEAK
-    )
+    # Huge pages spare the model's large tensors two million page faults.
+    variables = {"OTEL_TRAIN_PEAK_FLOPS": PEAK, "THP_MEM_ALLOC_ENABLE": 1}
+    job = node.torchrun(RANKS, EXAMPLE, ROOT / "LICENSE", *sizes, fresh=True, **variables)
     live = node.scrape_when(lambda scrape: scrape.by_rank("train_loss") or job.poll(), 300)
     job.finish()
     eventually(lambda: query('sum(train_run_state{state="finished"})') == {None: RANKS})

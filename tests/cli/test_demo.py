@@ -7,6 +7,7 @@ from deploy.generator import rules
 from tests.support.processes import eventually
 
 DEMO = ("-m", "otel_train", "demo")
+PACED = ["tests.support.paced_demo"]
 # The shipped rules on a shorter clock. Other tests share the cores, hence the wider margins.
 RULES = rules.filled(
     {
@@ -32,7 +33,7 @@ RULES = rules.filled(
     ],
 )
 def test_each_fault_is_named_and_alerted_and_ctrl_c_stops_every_rank(node, fault, words, alert):
-    demo = node.launcher(*DEMO, f"--fault={fault}", "--steps=100000")
+    demo = node.launcher(*DEMO, f"--fault={fault}", "--steps=100000", imports=PACED)
     prometheus = node.prometheus(rules=RULES)
     demo.wait_for(words)
     assert next(line for line in demo.out.splitlines() if words in line).startswith("Rank 1 on ")
@@ -67,7 +68,7 @@ def test_the_demo_ends_with_what_why_says(node, fault, words):
 
 
 def test_a_healthy_demo_fires_no_alert_while_it_runs_or_once_it_is_stopped(node):
-    demo = node.launcher(*DEMO, "--steps=100000")
+    demo = node.launcher(*DEMO, "--steps=100000", imports=PACED)
     query = node.prometheus(rules=RULES)
     # For longer than a window and the longest wait together, at 4 s between the trends.
     eventually(lambda: query("count_over_time(run:train_busy_time:max_excess[1h]) > 4"))

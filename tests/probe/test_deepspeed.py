@@ -12,7 +12,7 @@ CASES = ["plain", "zero1_bf16", "zero2_fp16", "zero3"]
 def results():
     if find_spec("deepspeed") is None:
         pytest.skip("deepspeed is not installed")
-    return run_cases("deepspeed_cpu", 2, [*CASES, "guide"])[0]
+    return run_cases("deepspeed_cpu", 2, [*CASES, "guide"], ["deepspeed"])[0]
 
 
 @pytest.mark.parametrize("case", CASES)

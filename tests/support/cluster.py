@@ -133,7 +133,7 @@ class Cluster:
         self.kubectl("patch", "pod", pod["metadata"]["name"], *patch)
         volumes = self._node.directory / pod["metadata"]["name"]
 
-        def start(container, *more):
+        def start(how, container, *more):
             variables = {entry["name"]: _value(entry, pod) for entry in container["env"]}
             for mount in container["volumeMounts"]:
                 local = str(volumes / mount["name"])
@@ -142,13 +142,13 @@ class Cluster:
             variables |= {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "OTEL_METRICS_EXPORTER": None}
             variables["OTEL_TRAIN_LINGER"] = 1  # a sidecar outlives the test's Prometheus
             command = [Path(sys.executable).with_name(name), *rest, *more]
-            return self._node.start(*command, cwd=ROOT, **variables | overrides)
+            return how(*command, cwd=ROOT, **variables | overrides)
 
         for sidecar in pod["spec"]["initContainers"]:
-            start(sidecar)
+            start(self._node.start, sidecar)
             probe = sidecar["startupProbe"]["httpGet"]
             eventually(lambda probe=probe: get(f"http://{address}:{probe['port']}{probe['path']}"))
-        return [start(container, *arguments) for container in pod["spec"]["containers"]]
+        return [start(self._node.launcher, each, *arguments) for each in pod["spec"]["containers"]]
 
 
 def _value(variable, pod):

@@ -7,7 +7,6 @@ program, with no frame below it, and it ends as any script does, with exit handl
 import contextlib
 import ctypes
 import functools
-import gc
 import importlib
 import io
 import json
@@ -18,7 +17,10 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
+
+from tests.support import garbage
 
 # An optimizer imports Dynamo, which takes as long as torch does.
 TORCH = ("torch", "torch._dynamo", "torch.distributed.run")
@@ -103,9 +105,9 @@ class Fork:
 
 
 def import_and_serve(requests, modules):
-    for module in modules:
-        importlib.import_module(module)
-    gc.freeze()  # or each fork's first full collection would copy every page
+    with garbage.lasting_imports():
+        for module in modules:
+            importlib.import_module(module)
     _serve(requests)
 
 
@@ -144,13 +146,13 @@ def _close(*descriptors):
         os.close(descriptor)
 
 
-def _become(args, env, cwd, start_new_session=False, forks_ranks=False):
+def _become(args, env, cwd, start_new_session=False, rank_imports=None):
     if start_new_session:
         os.setsid()
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
-    if forks_ranks and _split_off_server():
+    if rank_imports is not None and _split_off_server(rank_imports):
         return
     sys.modules["torch"].default_generator.seed()
     if args[1] == "-u":
@@ -180,15 +182,15 @@ def _script(name, *arguments):
     return functools.partial(evaluate, *map(ctypes.py_object, (code, names, names)))
 
 
-def _split_off_server():
+def _split_off_server(modules):
     """Gives this launcher a server of its own, so that its ranks share a parent with no others.
 
-    It returns True in each of those ranks.
+    That server imports the modules once for all of them. It returns True in each of those ranks.
     """
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     if not os.fork():
         ours.close()
-        _serve(theirs)
+        import_and_serve(theirs, modules)
         return True
     theirs.close()
 
@@ -197,6 +199,15 @@ def _split_off_server():
             is_rank = options.get("start_new_session") and _program(list(args))
             return Fork(ours, args, **options) if is_rank else super().__new__(cls)
 
+    def run(args, *, run=subprocess.run, **options):
+        if options != {"capture_output": True, "text": True} or not _program(list(args)):
+            return run(args, **options)
+        with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+            code = Fork(ours, args, dict(os.environ), stdout=out, stderr=err).wait()
+            out.seek(0), err.seek(0)
+            return subprocess.CompletedProcess(args, code, out.read(), err.read())
+
+    subprocess.run = run  # for the demo's measurement of the peak
     handler = "torch.distributed.elastic.multiprocessing.subprocess_handler.subprocess_handler"
     subprocess.Popen = sys.modules[handler].Popen = Popen
     return False

@@ -18,7 +18,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import forks
+from tests.support import forks, garbage
 from tests.support.ports import free_port
 
 ROOT = Path(__file__).parents[2]
@@ -171,6 +171,7 @@ class Prometheus(Store):
             f"--storage.tsdb.path={data or folder / 'data'}",
             "--storage.tsdb.retention.time=20y",
             f"--web.listen-address=127.0.0.1:{port}",
+            **garbage.GO,
         )
         eventually(lambda: get(f"{self.url}/-/ready"))
 
@@ -228,9 +229,9 @@ class Node:
         """An interpreter that has imported torch already."""
         return self.python(*arguments, fork={}, **variables)
 
-    def launcher(self, *arguments, **variables):
-        """As `forked`, for torchrun or the demo, whose ranks are forked too."""
-        return self.python(*arguments, fork={"forks_ranks": True}, **variables)
+    def launcher(self, *arguments, imports=(), **variables):
+        """As `forked`, for torchrun or the demo, whose ranks are forked too, after the imports."""
+        return self.python(*arguments, fork={"rank_imports": imports}, **variables)
 
     def write(self, source, name="train.py", prelude=PRELUDE):
         path = Path(tempfile.mkdtemp(dir=self.directory)) / name
@@ -277,11 +278,12 @@ def fresh_node():
         shutil.rmtree(node.directory, ignore_errors=True)
 
 
-def run_cases(job, ranks, cases):
+def run_cases(job, ranks, cases, imports=()):
     """Run cases of a script in tests/jobs under torchrun: results by case and rank, and more."""
     with fresh_node() as node:
         script = ROOT / "tests" / "jobs" / f"{job}.py"
-        process = node.torchrun(ranks, script, node.directory, *cases, **node.variables)
+        arguments = script, node.directory, *cases
+        process = node.torchrun(ranks, *arguments, imports=imports, **node.variables)
         scrapes = {}
         # Ended runs leave the endpoint after two minutes, which a long job may outlast.
         while True:

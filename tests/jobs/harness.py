@@ -1,6 +1,7 @@
 """Runs several cases in one torchrun launch, which is the slow part."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -15,6 +16,15 @@ def on_autograds_thread(action):
     leaf.register_hook(lambda _: results.append(action()))
     leaf.backward()
     return results[0]
+
+
+def let_threads_finish_their_turn():
+    """For a job whose times nobody judges. Threads that start later inherit it.
+
+    Gloo's thread spins on a lock if it has woken up and pushed the lock's holder off the core.
+    """
+    if sys.platform == "linux":
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def main(cases, fresh_groups=True, backend="gloo", **options):

@@ -164,4 +164,5 @@ CASES = {
 }
 
 if __name__ == "__main__":
+    harness.let_threads_finish_their_turn()
     harness.main(CASES)

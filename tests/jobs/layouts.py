@@ -39,6 +39,13 @@ def case(function):
     return function
 
 
+def two_blocks():
+    """Only the pipelines need all four."""
+    model = ByteTransformer()
+    del model.blocks[2:]
+    return model
+
+
 def mesh_of(**sizes):
     return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
@@ -90,19 +97,19 @@ def finish(run, **own):
 
 @case
 def ddp(name):
-    model = DistributedDataParallel(ByteTransformer())
+    model = DistributedDataParallel(two_blocks())
     return loop(model, otel_train.instrument(model, run_id=name), dist.get_rank())
 
 
 @case
 def ddp_wrapped_afterwards(name):
-    model = ByteTransformer()
+    model = two_blocks()
     run = otel_train.instrument(model, run_id=name)
     return loop(DistributedDataParallel(model), run, dist.get_rank())
 
 
 def fsdp1(name, **options):
-    model = ByteTransformer()
+    model = two_blocks()
     run = otel_train.instrument(model, run_id=name)
     policy, cpu = ModuleWrapPolicy([Block]), torch.device("cpu")
     model = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=cpu, **options)
@@ -115,7 +122,7 @@ CASES["fsdp1_original_parameters"] = functools.partial(fsdp1, use_orig_params=Tr
 
 @case
 def fsdp2_on_an_axis_named_model(name):
-    model = shard(ByteTransformer(), mesh_of(model=4))
+    model = shard(two_blocks(), mesh_of(model=4))
 
     def clip():
         return torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1).full_tensor().item()
@@ -125,7 +132,7 @@ def fsdp2_on_an_axis_named_model(name):
 
 @case
 def hsdp(name):
-    model = ByteTransformer()
+    model = two_blocks()
     run = otel_train.instrument(model, run_id=name)
     return loop(shard(model, mesh_of(dp_replicate=2, dp_shard=2)), run, dist.get_rank())
 
@@ -133,14 +140,14 @@ def hsdp(name):
 @case
 def dp2_tp2(name):
     mesh = mesh_of(data=2, tensor=2)
-    model = shard(split(ByteTransformer(), mesh["tensor"]), mesh["data"])
+    model = shard(split(two_blocks(), mesh["tensor"]), mesh["data"])
     return loop(model, otel_train.instrument(model, run_id=name), dist.get_rank() // 2)
 
 
 @case
 def tp2_dp2_given_as_a_mesh(name):
     mesh = mesh_of(tp=2, dp=2)
-    model = split(ByteTransformer(), mesh["tp"])
+    model = split(two_blocks(), mesh["tp"])
     return loop(
         model, otel_train.instrument(model, run_id=name, parallel=mesh), dist.get_rank() % 2
     )
@@ -148,7 +155,7 @@ def tp2_dp2_given_as_a_mesh(name):
 
 @case
 def dp2_tp2_given_as_groups_and_pairs(name):
-    model, rank = ByteTransformer(), dist.get_rank()
+    model, rank = two_blocks(), dist.get_rank()
     groups = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])]
     parallel = {"dp": (rank // 2, 2), "tp": groups[rank // 2]}
     return loop(model, otel_train.instrument(model, run_id=name, parallel=parallel), rank // 2)
@@ -156,14 +163,14 @@ def dp2_tp2_given_as_groups_and_pairs(name):
 
 @case
 def nothing_to_go_by(name):
-    model = ByteTransformer()
+    model = two_blocks()
     return loop(model, otel_train.instrument(model, run_id=name), dist.get_rank())
 
 
 @case
 def an_axis_of_unknown_role(name):
     mesh = mesh_of(dp=2, mystery=2)
-    model = shard(ByteTransformer(), mesh["dp"])
+    model = shard(two_blocks(), mesh["dp"])
     return loop(model, otel_train.instrument(model, run_id=name), dist.get_rank() // 2)
 
 
@@ -193,7 +200,7 @@ def sequence_parallel(model, mesh):
 @case
 def dp2_sequence_parallel2(name):
     mesh = mesh_of(dp=2, sp=2)
-    model = sequence_parallel(ByteTransformer(), mesh["sp"])
+    model = sequence_parallel(two_blocks(), mesh["sp"])
     return loop(model, otel_train.instrument(model, run_id=name), dist.get_rank() // 2)
 
 
@@ -201,7 +208,7 @@ def dp2_sequence_parallel2(name):
 def dp2_cp2(name):
     """Each rank holds half of each row, and attends to keys gathered from both halves."""
     mesh, rank = mesh_of(dp_shard=2, cp=2), dist.get_rank()
-    model = shard(ByteTransformer(), mesh["dp_shard", "cp"]._flatten("dp_shard_cp"))
+    model = shard(two_blocks(), mesh["dp_shard", "cp"]._flatten("dp_shard_cp"))
     attend = functional.scaled_dot_product_attention
 
     def across(query, *others, **_):
@@ -216,7 +223,7 @@ def dp2_cp2(name):
 @case
 def summed_gradients(name):
     """As in torchtitan: a rank's summed loss over the job's tokens. Checked on one rank."""
-    model = shard(ByteTransformer(), mesh_of(dp=4))
+    model = shard(two_blocks(), mesh_of(dp=4))
     for module in (*model.blocks, model):
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
@@ -229,7 +236,7 @@ def summed_gradients(name):
     (next_byte_loss(model(inputs[own]), targets[own]) * 64 / 256).backward()
     optimizer.step()
     torch.manual_seed(0)
-    whole = next_byte_loss(ByteTransformer()(inputs), targets).item()
+    whole = next_byte_loss(two_blocks()(inputs), targets).item()
     return finish(run, loss=whole)
 
 
@@ -339,14 +346,14 @@ def fsdp1_hybrid(name):
 
 @case
 def tp4_on_an_unnamed_mesh(name):
-    model = split(ByteTransformer(), init_device_mesh("cpu", (4,)))
+    model = split(two_blocks(), init_device_mesh("cpu", (4,)))
     return loop(model, otel_train.instrument(model, run_id=name), 0)
 
 
 @case
 def dp2_tp2_with_compiled_blocks(name):
     mesh = mesh_of(dp=2, tp=2)
-    model = split(ByteTransformer(), mesh["tp"])
+    model = split(two_blocks(), mesh["tp"])
     for block in model.blocks:
         block.compile(backend="eager", fullgraph=True)
     run = otel_train.instrument(shard(model, mesh["dp"]), run_id=name)
@@ -355,7 +362,7 @@ def dp2_tp2_with_compiled_blocks(name):
 
 @case
 def compiled_ddp(name):
-    model = torch.compile(DistributedDataParallel(ByteTransformer()), backend="eager")
+    model = torch.compile(DistributedDataParallel(two_blocks()), backend="eager")
     return loop(model, otel_train.instrument(model, run_id=name), dist.get_rank())
 
 
@@ -408,4 +415,5 @@ def with_and_without(name):
 
 
 if __name__ == "__main__":
+    harness.let_threads_finish_their_turn()
     harness.main(CASES)

@@ -5,6 +5,7 @@ import torch
 
 from otel_train.core.catalogue import METRICS
 from otel_train.demo.model import ByteTransformer
+from tests.jobs.layouts import two_blocks
 from tests.support.models import needs_torch, torch_flops
 from tests.support.processes import run_cases
 
@@ -39,13 +40,13 @@ UNKNOWN = ["nothing_to_go_by", "an_axis_of_unknown_role"]
 
 @pytest.fixture(scope="module")
 def job():
-    return run_cases(
-        "layouts", 4, [*LAYOUTS, *UNKNOWN, "summed_gradients", "experts", "with_and_without"]
-    )
+    cases = [*LAYOUTS, *UNKNOWN, "summed_gradients", "experts", "with_and_without"]
+    return run_cases("layouts", 4, cases, ["transformers.models.mixtral.modeling_mixtral"])
 
 
 def check(case, axes, results, scrape):
-    snapshots, model = [result["snapshot"] for result in results], ByteTransformer()
+    snapshots = [result["snapshot"] for result in results]
+    model = ByteTransformer() if "pp" in axes else two_blocks()
     for rank, snapshot in enumerate(snapshots):
         expected = {f"{axis}_rank": "0" for axis in ("dp", "pp", "tp")}
         expected |= {f"{axis}_rank": str(ranks[rank]) for axis, ranks in axes.items()}

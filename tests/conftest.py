@@ -1,4 +1,3 @@
-import gc
 import os
 import signal
 
@@ -56,9 +55,6 @@ def _isolated(monkeypatch):
     yield
     while (run := otel_train.current()) is not None:
         run.close()
-    if not gc.get_freeze_count():  # a test of `gc.freeze` has thawed the libraries too
-        gc.collect()
-        gc.freeze()
 
 
 @pytest.fixture

@@ -73,9 +73,6 @@ def test_the_class_may_be_a_part_of_what_the_optimizer_holds(monkeypatch):
 def test_a_model_is_found_after_the_heap_has_been_frozen():
     with automatically():
         model = Gpt()
-        gc.freeze()
-        try:
-            train(model, 2)
-        finally:
-            gc.unfreeze()
+        gc.freeze()  # for good, since `unfreeze` would thaw the libraries too
+        train(model, 2)
         assert clean(otel_train.current()).tokens == 128

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import garbage
 from tests.support.ports import free_port
 from tests.support.processes import PRELUDE
 
-UNEDITED = PRELUDE.replace(", otel_train", "")
+UNEDITED = garbage.SCRIPT + PRELUDE.replace(", otel_train", "")
 RUN = ("-m", "otel_train", "run")
 
 
@@ -84,7 +85,7 @@ DISTRIBUTED = """
 
 @pytest.mark.parametrize("launcher", ["torchrun", "mp.spawn"])
 def test_every_rank_is_instrumented_under_one_run_id(node, launcher):
-    script = node.write(DISTRIBUTED, prelude="")
+    script = node.write(DISTRIBUTED, prelude=garbage.SCRIPT)
     if launcher == "torchrun":
         node.torchrun(2, *RUN, script).finish()
     else:

@@ -180,8 +180,7 @@ def test_another_models_optimizer_is_told_from_ours_whatever_the_collector_is_se
         train(other, optimizer=sgd(other, lr=0.5))
         sgd(model).step()
     finally:
-        gc.unfreeze()
-        gc.enable()
+        gc.enable()  # and no `unfreeze`, which would thaw the libraries too
     now = clean(run)
     assert (now.steps, now.loss, now.learning_rates) == (1, loss.item(), {"0": 0.01})
 

@@ -5,6 +5,8 @@ import gc
 
 # Python's own 700 suits programs that allocate far less than a trace or an import of torch does.
 _ALLOCATIONS_PER_COLLECTION = 20_000
+# A first line for a script that imports torch afresh.
+SCRIPT = f"import gc; gc.set_threshold({_ALLOCATIONS_PER_COLLECTION})"
 # For promtool and Prometheus, whose heaps are small here.
 GO = {"GOGC": "400"}
 

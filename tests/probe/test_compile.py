@@ -20,6 +20,7 @@ from tests.support.models import (
     torch_flops,
 )
 from tests.support.processes import program
+from tests.support.stacks import roomy
 
 LENGTHS = (32, 32, 16, 24, 8, 12, 20)
 
@@ -90,6 +91,7 @@ WAYS = {
 }
 
 
+@roomy
 def outcome(build, loop, when, backend="eager"):
     """What compiling did and what training gave; and the run."""
     torch._dynamo.reset()

@@ -14,10 +14,11 @@ from tests.support.ports import free_port
 from tests.support.processes import ROOT, Prometheus, Store, eventually, fresh_node, get, program
 
 STORES = ROOT / "deploy" / "stores"
-SAVED, KILLED, LAST = 24, 32, 48
+SAVED, KILLED, LAST = 24, 34, 48
 SOURCE = f"""
     import json, signal
     attempt, rank = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), int(os.environ["RANK"])
+    time.sleep(2 * attempt)  # as the imports of a rank that is no fork would
     store = f"file://{{sys.argv[1]}}/store-{{attempt}}"
     torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
     first = {SAVED} if attempt else 0

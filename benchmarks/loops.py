@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -9,6 +10,10 @@ from multiprocessing.connection import Client
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 ROWS, LENGTH = 2, 8
 
@@ -47,6 +52,25 @@ def ours(model: Model, step: Callable[[], Tensor]) -> Step:
     import otel_train
 
     otel_train.instrument(model, peak_flops=1e12)
+    return step
+
+
+def ours_detailed(model: Model, step: Callable[[], Tensor]) -> Step:
+    os.environ["OTEL_TRAIN_DISABLE"] = "light_steps"
+    return ours(model, step)
+
+
+def empty_hooks(model: Model, step: Callable[[], Tensor]) -> Step:
+    """What torch takes to call hooks where otel-train has its own."""
+
+    def nothing(*_: object) -> None:
+        pass
+
+    model.register_forward_pre_hook(nothing, with_kwargs=True)
+    model.register_forward_hook(nothing, always_call=True)
+    model.embedding.register_forward_hook(nothing)
+    register_optimizer_step_pre_hook(nothing)
+    register_optimizer_step_post_hook(nothing)
     return step
 
 
@@ -109,6 +133,8 @@ def traceml(model: Model, step: Callable[[], Tensor]) -> Step:
 MONITORS: dict[str, Callable[[Model, Callable[[], Tensor]], Step]] = {
     "bare": lambda _, step: step,
     "ours": ours,
+    "ours_detailed": ours_detailed,
+    "empty_hooks": empty_hooks,
     "by_hand": by_hand,
     "lightning": lightning,
     "traceml": traceml,

@@ -22,6 +22,8 @@ WORKER = Path(__file__).with_name("loops.py")
 VARIANTS = {
     "bare loop": ("bare", 1),
     "otel-train": ("ours", 1),
+    "otel-train, all detailed": ("ours_detailed", 1),
+    "hooks that do nothing": ("empty_hooks", 1),
     "seven instruments by hand": ("by_hand", 1),
     "Lightning's Throughput": ("lightning", 1),
     "traceml-ai": ("traceml", 1),

@@ -26,7 +26,7 @@ def modes():
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
-@pytest.mark.parametrize("steps_before", [3, 12], ids=["watched", "planned"])
+@pytest.mark.parametrize("steps_before", [3, 8, 12], ids=["watched", "planned", "light"])
 def test_an_exception_on_entering_any_of_our_functions_spoils_one_step(error, steps_before):
     def attempt(target):
         """Gives the functions of ours that a step enters."""

@@ -22,7 +22,8 @@ from otel_train.probe.device import late
 from otel_train.probe.device.backend import DEVICE_TYPES, is_capturing
 from otel_train.probe.device.clock import DeviceClock
 
-LONG_QUEUE = 8192
+# Events that wait long outlive the young collections of garbage, and so bring full ones about.
+LONG_QUEUE = 1024
 
 
 class ThreadState:

@@ -36,7 +36,7 @@ class Faults:
 
         def guarded(*args: Any) -> T | None:
             nonlocal failures
-            if (failures and failures > FAILURES_BEFORE_OFF - 1) or not self.active:
+            if failures > FAILURES_BEFORE_OFF - 1 or not self.active:
                 return None
             try:
                 result = function(*args)

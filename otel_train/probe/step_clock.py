@@ -261,11 +261,11 @@ class StepClock:
             self._choose_detail()
         if type(at) is DeviceMark:
             at.before_light_step = self.may_be_light
+        if self._has_uncounted_steps and self.steps == 2:
+            self._explain_uncounted_steps()
 
     def _choose_detail(self) -> None:
         """If the next step may be light, so may all until the next that must be detailed."""
-        if self._has_uncounted_steps and self.steps == 2:
-            self._explain_uncounted_steps()
         is_allowed = self._allows_light_steps and self.steps >= FIRST_DETAILED_STEPS
         if is_allowed and (global_step := self.global_step) is not None:
             self._light_until = self.steps + DETAILED_EVERY - 1 - global_step % DETAILED_EVERY

@@ -277,15 +277,19 @@ def test_a_lost_peer_is_not_put_down_to_the_network_before_the_others_are_heard_
     assert verdict.ranks == () and "Nothing has come from rank 1 since" in verdict.sentence
 
 
+def with_rank_1_last_heard_at(steps, recorded):
+    ranks = fleet.job(2, START, pp=1)
+    live(ranks, 40)
+    ranks[1].frozen, ranks[1].steps = True, steps
+    return account_of(live(ranks, 40, recorded))
+
+
 @pytest.mark.parametrize(
     ("steps", "blamed", "words"),
     [(18, (), "Nothing has come from rank 1 for the step before"), (19, (0,), "NaN at step 20")],
 )
 def test_a_nan_is_not_put_down_to_the_rank_that_only_publishes_first(steps, blamed, words):
-    ranks = fleet.job(2, START, pp=1)
-    live(ranks, 40)
-    ranks[1].frozen, ranks[1].steps = True, steps
-    verdict = account_of(live(ranks, 40, incident("nonfinite", 40, loss="NaN"))).verdict
+    verdict = with_rank_1_last_heard_at(steps, incident("nonfinite", 40, loss="NaN")).verdict
     assert (verdict.ranks, verdict.healthy) == (blamed, False)
     assert words in verdict.sentence
 
@@ -295,10 +299,7 @@ def test_a_nan_is_not_put_down_to_the_rank_that_only_publishes_first(steps, blam
     [(19, (), "Nothing has come from rank 1 for that step"), (20, (0,), "had a spike")],
 )
 def test_a_spike_is_not_put_down_to_the_rank_that_only_publishes_first(steps, blamed, words):
-    ranks = fleet.job(2, START, pp=1)
-    live(ranks, 40)
-    ranks[1].frozen, ranks[1].steps = True, steps
-    account = account_of(live(ranks, 40, incident("loss_spike", 40, figure="loss", loss=9.0)))
+    account = with_rank_1_last_heard_at(steps, incident("loss_spike", 40, figure="loss", loss=9.0))
     [spike] = (finding for finding in account.findings if finding.kind == "loss_spike")
     assert (spike.ranks, spike.advice is None) == (blamed, not blamed)
     assert words in spike.sentence

@@ -29,8 +29,6 @@ from otel_train.probe.probe import Probe
 _TORCH_PRIMERS = (("torch.distributed.checkpoint.state_dict", "_init_optim_state"),)
 # Parameters that often get no gradient, as experts do, have lower counts. So several are read.
 _COUNTS_READ = 64
-# Makes a NamedTuple without its constructor, which is written in Python.
-_new_tuple = tuple.__new__
 
 
 class OptimizerHooks:
@@ -106,7 +104,7 @@ class OptimizerHooks:
         # A fused optimizer is called even for a step that it skips on the device.
         found_inf = optimizer.__dict__.get("found_inf")
         skipped = None if found_inf is None else recorder.stage(found_inf)
-        self._clock.end_optimizer(key, _new_tuple(Update, (rates, skipped)), has_begun)
+        self._clock.end_optimizer(key, Update(rates, skipped), has_begun)
 
     def after_compiled(self, optimizer: Optimizer) -> None:
         self._after(optimizer, compiled=True)

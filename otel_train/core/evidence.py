@@ -119,7 +119,7 @@ class SlowStep(Evidence):
     cause: str = "code"
     phase: str = "other"  # the one that grew most
     phase_growth_seconds: Mapping[str, float] = field(default_factory=dict)
-    wait_growth_seconds: float = 0.0  # in waiting for other ranks
+    wait_growth_seconds: float | None = None  # in waiting for other ranks, if that was timed
     lines: Sequence[SampledLine] = ()  # the costliest first
     compile_seconds: float = 0.0
     compiles: Sequence[CompileNote] = ()  # the longest first

@@ -63,10 +63,17 @@ def _is_spread(phases: Mapping[str, _Growth], phase: str) -> bool:
     return is_alike or grown < _CAUSE_SHARE * (grown + rest_grown)
 
 
-def _waited(step: StepRecord) -> float | None:
-    if step.step_seconds is None or step.busy_seconds is None:
-        return None
-    return step.step_seconds - step.busy_seconds
+def _wait_growth(slowdown: Slowdown, phase: str) -> float | None:
+    """None if the phase that grew may hold waits that are not timed, as a graph's replay does."""
+
+    def waited(step: StepRecord) -> float | None:
+        busy = step.busy_seconds
+        if busy is None and phase != "backward":
+            busy = step.busy_outside_graphs_seconds
+        return None if step.step_seconds is None or busy is None else step.step_seconds - busy
+
+    medians = slowdown.compare(waited)
+    return None if medians is None else round(medians[1] - medians[0], 6)
 
 
 def _overlap(one: tuple[float, float], other: tuple[float, float]) -> float:
@@ -104,7 +111,7 @@ def explain(
         usual_seconds=round(usual, 6),
         phase=phase,
         phase_growth_seconds={name: round(growth.grown, 6) for name, growth in phases.items()},
-        wait_growth_seconds=round(slowdown.growth(_waited).grown, 6),
+        wait_growth_seconds=_wait_growth(slowdown, phase),
         lines=lines,
         compile_seconds=round(compiling / steps, 6),
         compiles=[c.note() for c in compiles[:3]],
@@ -139,7 +146,7 @@ def _cause(evidence: SlowStep, is_spread: bool) -> str:
     signs = {
         "compile": evidence.compile_seconds >= enough,
         "gc": evidence.gc_seconds >= enough,
-        "waiting": evidence.wait_growth_seconds >= enough,
+        "waiting": (evidence.wait_growth_seconds or 0.0) >= enough,
         "allocator": evidence.alloc_retries > 0,
         "batch": evidence.phase in ("forward", "backward")
         and (_token_ratio(evidence) - 1) * evidence.usual_seconds >= enough,

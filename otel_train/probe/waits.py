@@ -16,6 +16,8 @@ from otel_train.probe.step_clock import StepClock
 
 Begun = tuple[Time | None] | None
 
+DEFAULT_STREAM = 0  # its id
+
 _runs = itertools.count()
 
 
@@ -62,10 +64,15 @@ class Waits:
         device_clock = self.recorder.device_clock
         if device_clock is not None and self.recorder.captured is None:
             stream = device_clock.device.current_stream()[0]
+            if stream == DEFAULT_STREAM != device_clock.stream_id and self._is_between_passes():
+                device_clock.follow_stream()  # the script is back from a forward on another stream
             if stream != device_clock.stream_id:
                 self.queued[stream] = self.queued.get(stream, 0) + 1
                 return None
         return self.begin_wait() if holds_stream or device_clock is None else None
+
+    def _is_between_passes(self) -> bool:
+        return self.recorder.threads.state.trains and not self.clock.is_in_backward
 
     def _begin_launch(self, args: Args, kwargs: Kwargs) -> Begun:
         """An asynchronous one gets no timing event, which could keep it from overlapping."""

@@ -13,11 +13,11 @@ pytestmark = pytest.mark.standin
 
 LAYOUTS = ("ddp", "fsdp1", "fsdp2", "hsdp", "tp", "dp_tp", "pp_dp")
 SLOW = [f"slow-{layout}-{place}" for layout in LAYOUTS for place in ("host", "gpu")]
-SLOW += [f"slow-{layout}-host" for layout in ("offload", "compiled_tp")]
+SLOW += [f"slow-{layout}-host" for layout in ("offload", "compiled_tp", "side")]
 # Only the other ranks of its stage tell whether a stage is slow. Here each rank is a stage.
 BUSIEST = ["slow-pp-host", "slow-pp-gpu", "slow-gather-host", "slow-backend-gpu"]
 HEALTHY = [f"slow-{layout}-nowhere" for layout in ("ddp", "fsdp2")]
-FEW = ("slow-ddp-gpu", "slow-fsdp2-host", "slow-pp_dp-gpu", "slow-fsdp2-nowhere")
+FEW = ("slow-ddp-gpu", "slow-fsdp2-host", "slow-pp_dp-gpu", "slow-side-host", "slow-fsdp2-nowhere")
 
 
 @pytest.fixture(scope="module")

@@ -146,6 +146,26 @@ def test_a_slow_step_has_its_cause(figures, words):
 
 
 @pytest.mark.parametrize(
+    ("phase", "outside", "cause", "waited"),
+    [
+        ("other", 0.1, "waiting", 4),
+        ("other", 4.1, "code", 0),
+        ("data", 4.1, "code", 0),
+        ("backward", 0.1, "code", None),  # the replay, in which work and waiting look alike
+    ],
+)
+def test_beside_a_cuda_graph_a_wait_is_told_from_work(phase, outside, cause, waited):
+    def step(seconds, outside):
+        phases = {"backward": 0.9, "other": 0.1, "data": 0.0}
+        phases[phase] += seconds - 1
+        busy = {"busy_seconds": None, "busy_outside_graphs_seconds": outside}
+        return {"seconds": seconds, "phase_seconds": phases, **busy}
+
+    [incident] = after(SlowSteps, 30, **step(1, 0.1)).train(**step(5, outside)).found
+    assert (incident.evidence.cause, incident.evidence.wait_growth_seconds) == (cause, waited)
+
+
+@pytest.mark.parametrize(
     ("usual", "slow", "words"),
     [
         ((0, 0.3, 0.6, 0.1), (0, 1.2, 2.4, 0.4), "is spread over several phases."),

@@ -407,6 +407,44 @@ def test_what_limits_a_healthy_run(tmp_path, ranks, kind, words):
     assert bool(finding["advice"]) == (kind != "nothing")
 
 
+@pytest.mark.parametrize("busy", ["busy_seconds", "busy_outside_graphs_seconds"])
+def test_time_that_may_be_a_wait_is_not_counted_as_the_scripts_own(tmp_path, busy):
+    """Each rank works for 4 s of 20 between its steps. Rank 0 waits there for 12 s more."""
+    ranks = paced({}, {})
+    for rows, waited in zip(ranks, (12, 0), strict=True):
+        phases = {"other": 4 + waited, "data": 12 - waited, "backward": 4}
+        replays = 4 * (busy != "busy_seconds")
+        profile = {"steps": 19, "phase_seconds": phases, busy: 20 - waited - replays}
+        rows[-1] = rows[-1] | {"profile": profile}
+    data, own = why(write(tmp_path, *ranks))["toy"]["findings"]
+    assert (data["kind"], data["ranks"], data["cost"]) == ("data", [1], 0.6)
+    assert (own["kind"], own["ranks"], own["cost"]) == ("other", [0, 1], 0.2)
+    assert "Both ranks spend at least 20% of the step time" in own["sentence"]
+
+
+def slow_step(phase, waited):
+    times = {"step_seconds": 5, "usual_seconds": 1, "wait_growth_seconds": waited}
+    slow = incident("slow_step", 24, "Step 20 was slow.", phase=phase, **times)
+    return [slow | {"steps": [20]}, end("finished")]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "slow", "waiting"),
+    [
+        ([("backward", None), ("data", 0)], [1], [0]),
+        ([("forward", None), ("data", None), ("other", None)], [1], [0, 2]),
+        ([("backward", None), ("backward", None)], [0, 1], []),
+        ([("backward", 0), ("data", 0)], [0, 1], []),
+    ],
+)
+def test_a_rank_whose_waits_are_not_timed_is_not_blamed_for_anothers_slow_step(
+    tmp_path, ranks, slow, waiting
+):
+    findings = why(write(tmp_path, *job(*(slow_step(*rank) for rank in ranks))))["toy"]["findings"]
+    named = [(f["ranks"], f["affected_ranks"]) for f in findings if f["kind"] == "slow_step"]
+    assert named == [(slow, waiting)]
+
+
 @pytest.mark.parametrize(("busy_share", "kinds"), [(0.75, ["nothing"]), (0.99, ["straggler"])])
 def test_a_live_run_with_a_slow_rank_is_not_told_that_nothing_stands_out(busy_share, kinds):
     ranks = []

@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -82,6 +83,17 @@ def build(layout, after_layer, layers=2):
             torch._dynamo.reset()
             model.blocks[1].compile(backend="aot_eager")
 
+    def on_side_stream(side):
+        """As torchtitan warms up for a CUDA graph, after a sum of the ranks' tokens."""
+        dist.all_reduce(tokens := torch.ones((), device="cuda"))
+        tokens.item()
+        with torch.cuda.stream(side):
+            model(batch).sum().backward()
+        torch.cuda.current_stream().wait_stream(side)
+
+    if layout == "side":
+        return model, partial(on_side_stream, torch.cuda.Stream())
+
     def forward_and_backward():
         model(batch).sum().backward()
         if layout == "backend":  # as a library does that has no use for the process group
@@ -123,7 +135,8 @@ def train(name):
             threading.Thread(target=lambda: (until_the_test_has_looked(), release_device())).start()
 
     model, forward_and_backward = build(layout, after_layer, layers)
-    given = {"parallel": {"dp": dist.group.WORLD}} if layout in ("gather", "backend") else {}
+    is_by_hand = layout in ("gather", "backend", "side")
+    given = {"parallel": {"dp": dist.group.WORLD}} if is_by_hand else {}
     run, optimizer = otel_train.instrument(model, run_id=name, **given), sgd(model, foreach=False)
     loss = torch.zeros((), device="cuda")
     for step in range(steps):

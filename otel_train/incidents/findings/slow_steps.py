@@ -31,8 +31,12 @@ def find(run: RunState) -> Iterator[Finding]:
     hangs = [min(one.incident.began_at for one in hang) for hang in hangs_of(run)]
     waits: list[Slow] = []
     alike: dict[_Reason, list[Slow]] = defaultdict(list)
-    for slow in (slow for slow in run.incidents(SlowStep) if not _is_hang(slow, hangs)):
-        if slow.evidence.cause == "waiting":
+    seen = [slow for slow in run.incidents(SlowStep) if not _is_hang(slow, hangs)]
+    own = [slow for slow in seen if slow.evidence.cause != "waiting" and not _may_be_wait(slow)]
+    delayed = {step for slow in own for step in _steps_near([slow])}
+    for slow in seen:
+        is_delayed = _may_be_wait(slow) and delayed.issuperset(slow.incident.steps)
+        if is_delayed or slow.evidence.cause == "waiting":
             waits.append(slow)
         else:
             alike[_reason(slow)].append(slow)
@@ -56,6 +60,13 @@ def _reason(slow: Slow) -> _Reason:
     cause, place = slow.evidence.cause, slow.incident.place
     function = place.place if place and cause in ("code", "compile") else None
     return _Reason(cause, function, slow.evidence.is_lasting)
+
+
+def _may_be_wait(slow: Slow) -> bool:
+    """Such a step is taken for a wait if another rank was surely slow itself just then."""
+    evidence = slow.evidence
+    is_unexplained = evidence.cause in ("code", "spread") and evidence.phase != "data"
+    return is_unexplained and evidence.wait_growth_seconds is None
 
 
 def _is_hang(slow: Slow, hangs: list[float]) -> bool:

@@ -86,17 +86,19 @@ def _data(paces: list[Pace], run: RunState) -> Iterator[Finding]:
 
 def _other(paces: list[Pace], run: RunState) -> Iterator[Finding]:
     def share(pace: Pace) -> float:
-        """Less what may lie in that phase and has another name."""
-        named = (pace.profile.gc_seconds + pace.profile.recompile_seconds) / pace.seconds
-        own = pace.phases["other"] / pace.seconds
+        """The least that it can be: less what may lie in that phase and has another name."""
+        named = pace.profile.gc_seconds + pace.profile.recompile_seconds
         waited = pace.waited
         if (outside := pace.profile.busy_outside_graphs_seconds) is not None:
             waited = max(pace.seconds - pace.phases["backward"] - outside, 0.0)  # less the replays
         elif pace.busy is None and len(run.ranks) > 1:
             return 0.0  # all of it may be a wait for another rank
-        return own if own - named - waited / pace.seconds >= _SHARES["other"] else 0.0
+        return (pace.phases["other"] - named - waited) / pace.seconds
 
     for pace, who, amount, finding in _worst("other", paces, run, share):
+        blamed = [p for p in paces if p.rank.number in finding.ranks]
+        if any(p.phases["other"] / p.seconds - share(p) >= 0.02 for p in blamed):
+            amount = f"at least {min(map(share, blamed)):.0%}"
         spend = verb(finding.ranks, "spends", "spend")
         sentence = (
             f"The script's own code limits it. {who} {spend} {amount} of the step time outside "

@@ -14,7 +14,7 @@ from otel_train.core.events import WAIT_BEGIN, WAIT_END, DeviceMark
 from otel_train.core.interruptions import pass_on_interruption
 from otel_train.core.users import Users
 from otel_train.probe.compat.private import graph_task_id
-from otel_train.probe.waits import Waits
+from otel_train.probe.waits import DEFAULT_STREAM, Waits
 
 
 def launching(original: Any, runs: Users[Waits]) -> Any:
@@ -29,7 +29,7 @@ def launching(original: Any, runs: Users[Waits]) -> Any:
                 clock = recorder.device_clock
                 if clock is not None and recorder.captured is None and recorder.faults.active:
                     stream = clock.device.current_stream()[0]
-                    if stream != clock.stream_id:
+                    if stream not in (clock.stream_id, DEFAULT_STREAM):
                         run.queued[stream] = run.queued.get(stream, 0) + 1
                         continue
             except Exception as error:

@@ -42,12 +42,9 @@ class Slowdown(NamedTuple):
         )
         return (median(before), median(after)) if before and after else None
 
-    def growth(self, read: Callable[[StepRecord], float | None]) -> _Growth:
-        before, after = self.compare(read) or (0.0, 0.0)
-        return _Growth(before, after - before)
-
     def phase_growth(self, phase: str) -> _Growth:
-        return self.growth(lambda step: step.phase_seconds.get(phase, 0.0))
+        before, after = self.compare(lambda step: step.phase_seconds.get(phase, 0.0)) or (0.0, 0.0)
+        return _Growth(before, after - before)
 
 
 def _is_spread(phases: Mapping[str, _Growth], phase: str) -> bool:

@@ -64,15 +64,13 @@ class Waits:
         device_clock = self.recorder.device_clock
         if device_clock is not None and self.recorder.captured is None:
             stream = device_clock.device.current_stream()[0]
-            if stream == DEFAULT_STREAM != device_clock.stream_id and self._is_between_passes():
-                device_clock.follow_stream()  # the script is back from a forward on another stream
             if stream != device_clock.stream_id:
-                self.queued[stream] = self.queued.get(stream, 0) + 1
-                return None
+                is_script = self.recorder.threads.state.trains and not self.clock.is_in_backward
+                if stream != DEFAULT_STREAM or not is_script:
+                    self.queued[stream] = self.queued.get(stream, 0) + 1
+                    return None
+                device_clock.follow_stream()  # the script is back from a forward on another stream
         return self.begin_wait() if holds_stream or device_clock is None else None
-
-    def _is_between_passes(self) -> bool:
-        return self.recorder.threads.state.trains and not self.clock.is_in_backward
 
     def _begin_launch(self, args: Args, kwargs: Kwargs) -> Begun:
         """An asynchronous one gets no timing event, which could keep it from overlapping."""

@@ -77,7 +77,9 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
                "Restarts so far, according to the launcher or the loaded state."),
         Metric("train.incident.info", "", "incident",
                "Always 1, and present only while the rank is stalled or once it has failed. Its "
-               "`kind` is `stall`, `crash` or `oom`, and its `place` is the file and function.",
+               "`kind` is `stall`, `crash` or `oom`, and its `place` is the file and function. Its "
+               "`role` is `effect` if the rank only waits for a peer or has lost one, and "
+               "otherwise `cause`.",
                early=True),
         Metric("train.incidents", "{incident}", "incidents",
                "Incidents so far. A repeat counts, though it is merged with the one before.",

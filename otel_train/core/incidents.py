@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from otel_train.core.evidence import BY_KIND, Crash, Evidence
+from otel_train.core.evidence import BY_KIND, Crash, Evidence, Stall
 from otel_train.core.stacks import Frame
 from otel_train.core.timestamps import timestamp, unix_time
 
@@ -59,12 +59,21 @@ class Incident:
         return self.kind == "stall" and self.ended_at is None
 
     @property
+    def role(self) -> str:
+        """`effect` if the rank only waits for a peer or has lost one, and otherwise `cause`."""
+        evidence = self.evidence
+        waits = isinstance(evidence, Stall) and evidence.waits_for_ranks
+        return (
+            "effect" if waits or (isinstance(evidence, Crash) and evidence.from_peer) else "cause"
+        )
+
+    @property
     def labels(self) -> dict[str, str]:
         """Those of `train_incident_info`."""
-        if self.place is None:
-            return {"kind": self.kind}
-        place = self.place.place.encode("utf-8", "backslashreplace").decode()
-        return {"kind": self.kind, "place": place[:200]}
+        labels = {"kind": self.kind, "role": self.role}
+        if self.place is not None:
+            labels["place"] = self.place.place.encode("utf-8", "backslashreplace").decode()[:200]
+        return labels
 
     def to_json(self) -> dict[str, Any]:
         times = {"began_at": self.began_at, "last_at": self.last_at, "ended_at": self.ended_at}

@@ -237,10 +237,11 @@ def _incident_figures(snapshot: Snapshot, observed: list[Incident]) -> dict[str,
             current = incident.labels
     if snapshot.state in ("failed", "lost"):
         # The endpoint records its crash in a moment.
-        current = {
-            **(current or {}),
-            "kind": "oom" if (current or {}).get("kind") == "oom" else "crash",
-        }
+        current = {"role": "cause", **(current or {})}
+        current["kind"] = "oom" if current.get("kind") == "oom" else "crash"
+        # A watchdog or a launcher ends a rank that has long waited for another.
+        if snapshot.state == "lost" and (snapshot.incident or {}).get("role") == "effect":
+            current["role"] = "effect"
     elif snapshot.state != "running":
         current = None
     return {"incidents": counts, "incident": current}

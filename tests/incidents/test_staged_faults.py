@@ -76,6 +76,12 @@ def test_the_metrics_carry_the_kind_and_place(seen):
     assert labels(seen.scrape, "exception") == [("crash", "incidents.py:check_batch")]
     assert labels(seen.last_scrape, "killed") == [("crash", None)]
     assert labels(seen.last_scrape, "sleep") == []  # torchrun has stopped it
+    roles = seen.scrape.select("train_incident_info", run_id="sleep")
+    assert {s.labels["rank"]: s.labels["role"] for s in roles} == {
+        "0": "effect",
+        "1": "cause",
+        "2": "effect",
+    }
     stalls = seen.scrape.by_rank("train_incidents_total", run_id="gil", kind="stall")
     assert stalls == {0: 1, 1: 1, 2: 1}
     assert (

@@ -218,6 +218,13 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
         Metric("train.gpu.uncorrected_ecc_errors", "{error}", "gpu_ecc_errors",
                "Memory errors during the run that ECC could not correct.", counter=True),
     ),
+    "Network": (
+        Metric("train.host.network.errors", "{error}", "network_errors",
+               "The host's network errors during the run, from the node's first rank only. The "
+               "`kind` is `tcp_retransmission`, `infiniband_error` or `infiniband_link_drop`. In "
+               "a pod with a network of its own, the retransmissions are the pod's.",
+               counter=True, by="kind", early=True),
+    ),
     "Custom scalars and telemetry": (
         Metric("train.custom", "", "custom",
                "The latest value given to run.log or logged by the trainer, for up to 200 names.",

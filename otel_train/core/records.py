@@ -56,6 +56,11 @@ class Placement:
     world_size: int | None = None
     restarts: int | None = None
 
+    @property
+    def is_first_on_node(self) -> bool:
+        """Where the launcher gives no local rank, only rank 0 is known to be."""
+        return (self.rank if self.local_rank is None else self.local_rank) == 0
+
 
 @dataclass(frozen=True)
 class Facts:
@@ -260,6 +265,8 @@ class Snapshot:
     gpu_sm_clock_hertz: float | None = None
     gpu_throttled: Mapping[str, float] = field(default_factory=dict)
     gpu_ecc_errors: int | None = None
+
+    network_errors: Mapping[str, int] = field(default_factory=dict)
 
     custom: Mapping[str, float] = field(default_factory=dict)
     errors: Mapping[str, int] = field(default_factory=dict)

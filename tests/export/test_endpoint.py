@@ -31,7 +31,7 @@ def test_a_run_is_served_by_a_process_of_its_own_from_a_private_directory(node, 
         scrape.value("train_loss", team="speech", rank=0, dp_rank=0, pp_rank=0, tp_rank=0)
         == losses[-1]
     )
-    assert len(scrape.samples) <= 100
+    assert len(scrape.samples) <= 130
     assert get(node.url.replace("metrics", "healthz")) == "ok\n"
     with pytest.raises(urllib.error.HTTPError, match="404"):
         get(node.url + "/../secret")

@@ -50,6 +50,8 @@ class Rank:
     ooms: int = 0
     retries: int = 0
     ecc_errors: int = 0
+    # Only the first rank of a host may have them.
+    network_errors: dict = field(default_factory=dict)
     saved_at: float | None = None
     memory_seconds_left: float | None = None
     # With a step, it has layer statistics. Its replicas are the ranks of its stage.
@@ -156,6 +158,7 @@ class Rank:
             gpu_sm_clock_hertz=1.1e9 if self.throttled else 1.98e9,
             gpu_throttled={r: float(r in ("power_cap", self.throttled)) for r in REASONS},
             gpu_ecc_errors=self.ecc_errors,
+            network_errors=dict(self.network_errors),
             errors=dict.fromkeys(("capture", "flops", "device", "values", "export"), 0),
             telemetry_seconds=steps * 1e-3,
             age_seconds=now - self.published_at,

@@ -83,6 +83,49 @@ def test_a_loopback_master_or_a_run_id_of_none_names_no_launch(use):
     assert launch.default_run_id(["train.py"]) != alone
 
 
+AGENT = {
+    **TORCHRUN,
+    "LOCAL_WORLD_SIZE": "1",
+    "GROUP_WORLD_SIZE": "2",
+    "TORCHELASTIC_RUN_ID": "none",
+    "TORCHELASTIC_RESTART_COUNT": "0",
+    "TORCHELASTIC_MAX_RESTARTS": "0",
+}
+RESTARTED = {**AGENT, "TORCHELASTIC_MAX_RESTARTS": "3", "TORCHELASTIC_RESTART_COUNT": "1"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, None),
+        ({**AGENT, "OTEL_TRAIN_RESTARTS": "2"}, 2),
+        ({**AGENT, "OTEL_TRAIN_RESTARTS": ""}, 0),
+        ({**SRUN, "SLURM_RESTART_COUNT": "1", "OTEL_TRAIN_RESTARTS": "4"}, 4),
+        ({**RESTARTED, "LOCAL_WORLD_SIZE": "2", "OTEL_TRAIN_RESTARTS": "2"}, 3),
+        (RESTARTED, None),
+        ({**RESTARTED, "OTEL_TRAIN_RESTARTS": "2"}, None),
+        ({**AGENT, "PET_NNODES": "2:3"}, None),
+        ({**AGENT, "PET_NNODES": "2:2"}, 0),
+    ],
+)
+def test_the_restart_count_is_absent_where_nodes_would_disagree(use, variables, expected):
+    use(variables)
+    assert launch.placement().restarts == expected
+
+
+def test_a_job_that_may_lose_rank_0s_node_is_known_by_its_rendezvous(use):
+    def run_id(endpoint, master, **more):
+        use({**RESTARTED, "PET_RDZV_ENDPOINT": endpoint, "MASTER_ADDR": master, **more})
+        return launch.default_run_id(["train.py"])
+
+    assert run_id("store:29400", "a") == run_id("Store", "b") != run_id("store:29401", "a")
+    assert not launch.may_split_run_id()
+    for anywhere in ("localhost:0", "127.0.0.1:29400", "[::1]:29400", "0.0.0.0:29400"):
+        assert run_id(anywhere, "a") != run_id(anywhere, "b") and launch.may_split_run_id()
+    # The nodes of a job that never restarts by itself need not spell the address alike.
+    assert run_id("localhost", "a", **AGENT) == run_id("a", "a", **AGENT)
+
+
 WORKERS = """
 import json, multiprocessing, os
 from concurrent.futures import ProcessPoolExecutor

@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from otel_train.core import torchrun
 from otel_train.core.config import is_volatile
 from otel_train.core.records import Placement
 from otel_train.core.settings import label_text
@@ -30,6 +31,8 @@ _RANK_VARIABLES = (
 # The workers of multiprocessing.Pool, concurrent.futures and joblib's loky run these.
 _POOL_MODULE = re.compile(r"\.(pool|futures\.process|process_executor)$")
 _IMPORTED_BY = os.getpid()
+# The scheduler's count of restarts, for one that sets no variable of its own.
+RESTARTS = "OTEL_TRAIN_RESTARTS"
 
 
 def _count(name: str) -> int | None:
@@ -52,10 +55,34 @@ def placement(distributed: tuple[int, int] | None = None, *, training: bool = Fa
         rank, world_size = 0, 1
     if world_size == 1 and local_rank is None:
         local_rank = 0
-    counts = [_count("TORCHELASTIC_RESTART_COUNT"), _count("SLURM_RESTART_COUNT")]
+    return Placement(label_text(socket.gethostname()), rank, local_rank, world_size, _restarts())
+
+
+def _restarts() -> int | None:
+    """The same on all nodes, or else None."""
+    if nodes_count_restarts_apart():
+        return None
+    counts = (_count("TORCHELASTIC_RESTART_COUNT"), _scheduler_restarts())
     known = [count for count in counts if count is not None]
-    restarts = sum(known) if known or scheduler_job() else None
-    return Placement(label_text(socket.gethostname()), rank, local_rank, world_size, restarts)
+    return sum(known) if known or scheduler_job() else None
+
+
+def _scheduler_restarts() -> int | None:
+    given = _count(RESTARTS)
+    return _count("SLURM_RESTART_COUNT") if given is None else given
+
+
+def nodes_count_restarts_apart() -> bool:
+    """An agent counts only its own workers' failures, and one on a new node starts from 0."""
+    return torchrun.may_restart() and _count("LOCAL_WORLD_SIZE") != _count("WORLD_SIZE")
+
+
+def attempt_mark() -> str:
+    """The same in all ranks. It changes with each restart that the launch lets all of them see."""
+    # The agents settle the world size and the port together. Left to themselves, they may keep
+    # the port over a restart.
+    settled = map(_count, ("WORLD_SIZE", "MASTER_PORT")) if torchrun.is_agents_worker() else ()
+    return repr([_scheduler_restarts(), *settled])
 
 
 def _launcher_ranks() -> tuple[int | None, int | None, int | None]:
@@ -200,6 +227,8 @@ def _launch() -> str:
         return f"slurm {job}"
     if (elastic := os.environ.get("TORCHELASTIC_RUN_ID", "none")) not in ("none", ""):
         return f"torchrun {elastic}"
+    if (rendezvous := _lasting_rendezvous()) and _names_one_machine(rendezvous[0]):
+        return f"rendezvous {rendezvous} {_namespace()}"
     master = os.environ.get("MASTER_ADDR") or os.environ.get("PET_MASTER_ADDR")
     if master and not is_loopback(master):
         return f"master {master}"
@@ -208,6 +237,33 @@ def _launch() -> str:
         if namespace := os.environ.get(name):
             return f"mpi {namespace}"
     return _process(_launcher_pid())
+
+
+def _lasting_rendezvous() -> tuple[str, int] | None:
+    """Where rank 0 may move to another node, and MASTER_ADDR with it, this stays."""
+    return torchrun.rendezvous() if torchrun.may_restart() or in_kubernetes() else None
+
+
+def _names_one_machine(host: str) -> bool:
+    return not is_loopback(host) and host not in ("0.0.0.0", "::")
+
+
+def _namespace() -> str:
+    """A Service's short name means another Service in each namespace of Kubernetes."""
+    try:
+        text = Path("/etc/resolv.conf").read_text(errors="replace") if in_kubernetes() else ""
+    except OSError:
+        return ""
+    found = re.search(r"(?m)^search\s+(\S+\.svc\.\S+)", text)
+    return found[1] if found else ""
+
+
+def may_split_run_id() -> bool:
+    """Whether this node calls the rendezvous by a name that the job's other nodes cannot use."""
+    rendezvous = _lasting_rendezvous()
+    if rendezvous is None or _names_one_machine(rendezvous[0]):
+        return False
+    return (_count("GROUP_WORLD_SIZE") or 1) > 1 and _launch().startswith(("master ", "process "))
 
 
 def _process(pid: int) -> str:

@@ -12,9 +12,10 @@ from otel_train.export.directory import FORWARDED, read_json, write_json
 from otel_train.export.incident_files import INCIDENTS, OBSERVED
 from otel_train.export.incident_logs import log_record
 from otel_train.export.otlp import Sender, Worker
-from otel_train.export.outbox import OUTBOX, SENT, SIGNALS, STEPS
+from otel_train.export.outbox import ATTEMPT, OUTBOX, SENT, SIGNALS, STEPS
 from otel_train.export.rank_files import RankProcess, RankReader
 from otel_train.export.spans import spans_of, unfinished_span
+from otel_train.export.traces import Attempt
 
 _INTERVAL_SECONDS = 1.0
 # Well within the 4 MB that a gRPC server takes by default.
@@ -71,17 +72,20 @@ class Forwarder(Worker):
         # In a file, so that an endpoint that is started again sends nothing twice.
         path = self._outbox / f"{process.stem}{SENT}"
         rank, is_traced = process.snapshot, "traces" in signals
+        attempt = Attempt(*read_json(path.with_suffix(ATTEMPT)) or ())
         current = {_LAST_SPAN, *(incident.id for incident in process.incidents)}
         sent = [name for name in read_json(path) or () if name in current]
         for incident in process.incidents if "logs" in signals else ():
             if incident.id not in sent:
-                record = log_record(incident, rank, self._resource, is_traced=is_traced)
+                record = log_record(incident, rank, attempt if is_traced else None, self._resource)
                 yield self._senders["logs"].send([record])
                 sent.append(incident.id)
                 write_json(path, sent)
         ends = [i for i in process.incidents if i.is_fatal or i.is_open_stall]
         if is_traced and ends and rank.state != "running" and _LAST_SPAN not in sent:
-            yield self._senders["traces"].send([unfinished_span(ends[-1], rank, self._resource)])
+            yield self._senders["traces"].send(
+                [unfinished_span(ends[-1], rank, attempt, self._resource)]
+            )
             write_json(path, [*sent, _LAST_SPAN])
 
     def _send_traces(self) -> list[bool]:

@@ -14,14 +14,17 @@ from otel_train.core.records import Snapshot
 from otel_train.core.settings import label_text
 from otel_train.export.otlp import imported
 from otel_train.export.spans import SCOPE, context_of, nanoseconds
+from otel_train.export.traces import Attempt
 
 
-def log_record(incident: Incident, rank: Snapshot, resource: Resource, *, is_traced: bool) -> Any:
-    """With `is_traced`, it points to the rank's span of the step."""
+def log_record(
+    incident: Incident, rank: Snapshot, traced: Attempt | None, resource: Resource
+) -> Any:
+    """If the rank is `traced`, it points to the rank's span of the step."""
     api, sdk = imported("opentelemetry", "logs"), imported("opentelemetry.sdk", "logs")
     context = None
-    if is_traced and (step := incident.happened_in) is not None:
-        span = NonRecordingSpan(context_of(rank.labels, rank.restarts, step))
+    if traced is not None and (step := incident.happened_in) is not None:
+        span = NonRecordingSpan(context_of(rank.labels, rank.restarts, traced, step))
         context = set_span_in_context(span)
     harms_card = isinstance(incident.evidence, GpuError) and incident.evidence.action != "none"
     severity = "ERROR" if incident.is_fatal or harms_card else "WARN"

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Collection, Iterable
 from fractions import Fraction
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from otel_train.core.records import PHASES, Snapshot, StepRecord
 
@@ -24,13 +24,22 @@ def _digest(size: int, *parts: object) -> int:
     return int.from_bytes(hashlib.sha256(ascii(parts).encode()).digest()[:size], "big")
 
 
-def trace_id(run_id: str, restarts: int | None, global_step: int) -> int:
-    return _digest(16, run_id, restarts or 0, global_step)
+class Attempt(NamedTuple):
+    """What tells a step's tries apart, besides the restart count, which may be unknown."""
+
+    mark: str = ""  # from the launch, and the same in all ranks
+    first_step: int | None = None  # likewise, once it has ended
+    process: str = ""  # this rank's alone
 
 
-def span_id(trace: int, rank: str, child: int = 0) -> int:
-    """Child 0 is the rank's span of the whole step."""
-    return _digest(8, trace, rank, child)
+def trace_id(run_id: str, restarts: int | None, attempt: Attempt, global_step: int) -> int:
+    first_step = global_step if attempt.first_step is None else attempt.first_step
+    return _digest(16, run_id, restarts or 0, attempt.mark, first_step, global_step)
+
+
+def span_id(trace: int, rank: str, attempt: Attempt, child: int = 0) -> int:
+    """Child 0 is the rank's span of the whole step. Tries that share a trace share no span."""
+    return _digest(8, trace, rank, attempt.process, child)
 
 
 def is_sampled(run_id: str, global_step: int, share: Fraction) -> bool:

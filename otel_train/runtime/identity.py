@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from otel_train.core import launch
+from otel_train.core import launch, messages
 from otel_train.core.config import config_digest
 from otel_train.core.facts import FactSheet
 from otel_train.core.interruptions import pass_on_interruption
@@ -95,6 +95,11 @@ class RunIdentity:
     def begin(self) -> None:
         """Rank 0 records the start now, so that the others find it by their first step."""
         self._is_recorder = self._facts.current.placement.rank == 0 and not self._is_trial
+        if self._settings.run_id is None and launch.may_split_run_id():
+            messages.warn(
+                "--rdzv-endpoint is a loopback address here, so the other nodes may have another "
+                "run id. Give all nodes the same --rdzv-endpoint or --rdzv-id."
+            )
         self._on_record(self._record_start if self._is_recorder else self._find_start)
 
     def resume(self, run_id: str, command: str) -> None:

@@ -98,6 +98,9 @@ class Session:
             sentence = f"This torch lacks {lacking}, so some numbers may be absent."
             sentence += " Upgrade otel-train."
             self._faults.unknown("torch", sentence)
+        if launch.nodes_count_restarts_apart():
+            sentence = "torchrun gives no restart count, since each node keeps one of its own."
+            self._faults.unknown("restarts", sentence, expected=True)
 
     def allows(self, patch: Patch) -> bool:
         if is_off := patch.name in self._settings.disabled_patches:

@@ -13,7 +13,7 @@ from otel_train.core.faults import Faults
 from otel_train.core.records import Snapshot, StepRecord
 from otel_train.core.settings import Signals, read_settings
 from otel_train.export import outbox
-from otel_train.export.traces import StepSampler, is_sampled, trace_id
+from otel_train.export.traces import Attempt, StepSampler, is_sampled, trace_id
 from tests.support.collectors import COLLECTORS, attributes, http_collector, spans_in
 from tests.support.models import Gpt, train
 from tests.support.processes import eventually
@@ -130,10 +130,15 @@ def test_the_share_of_steps_is_exact_and_keeps_no_period(share, count):
     assert not count or len({step % 1000 for step in chosen}) > 15
 
 
-def test_a_trace_id_follows_from_the_run_the_restarts_and_the_step():
-    keys = [("a", 0, 11), ("b", 0, 11), ("a", 1, 11), ("a", 0, 12), ("a", 11, 1)]
-    assert len({trace_id(*key) for key in keys}) == 5
-    assert trace_id("a", None, 11) == trace_id("a", 0, 11)
+def test_a_trace_id_follows_from_the_run_the_try_and_the_step():
+    first = Attempt("launch", 1, "rank 0's")
+    keys = [("a", 0, first, 11), ("b", 0, first, 11), ("a", 1, first, 11), ("a", 0, first, 12)]
+    keys += [("a", 11, first, 1), ("a", 0, Attempt("later", 1), 11)]
+    keys += [("a", 0, Attempt("launch", 6), 11)]
+    assert len({trace_id(*key) for key in keys}) == 7
+    assert trace_id("a", None, Attempt("launch", 1, "rank 1's"), 11) == trace_id(*keys[0])
+    # A rank that dies in its first step never learns that it was the first.
+    assert trace_id("a", 0, Attempt("launch"), 1) == trace_id("a", 0, first, 1)
 
 
 def test_a_step_with_an_incident_is_sent_once_whether_that_is_found_before_or_after_its_end():

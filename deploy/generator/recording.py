@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from deploy.generator import incidents, layers, lifetime, memory, status, sweeps
+from deploy.generator import incidents, layers, lifetime, memory, network, status, sweeps
 from deploy.generator.promql import (
     ENDING,
     RUN,
@@ -74,7 +74,7 @@ def _figures() -> Rules:
     yield from map(_rollup, ROLLUPS)
     for part in (status.status, status.suspicion, incidents.of_status, _not_finite, _counts):
         yield from part()
-    for topic in (memory, layers, lifetime):
+    for topic in (memory, layers, lifetime, network):
         yield from topic.rules()
     yield from _shares()
 

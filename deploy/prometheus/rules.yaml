@@ -370,6 +370,29 @@ groups:
     expr: |-
       last_over_time(run:train_lifetime:state[2m])
       unless on (namespace, run_id) (run:train_lifetime:state and on (namespace, run_id) last_over_time(run:train_lifetime:archive[1h]))
+  - record: host:train_host_network_errors:increase
+    expr: |-
+      sum by (namespace, run_id, host, node, pod, kind) (increase(train_host_network_errors_total[300s]))
+  - record: run:train_host_network_errors:usual
+    expr: |-
+      quantile by (namespace, run_id, kind) (0.5, host:train_host_network_errors:increase unless topk by (namespace, run_id, kind) (3, host:train_host_network_errors:increase))
+      or min by (namespace, run_id, kind) (host:train_host_network_errors:increase)
+  - record: host:train_host_network_errors:high
+    expr: |-
+      (host:train_host_network_errors:increase{kind=~"infiniband_error"} >= 100 or host:train_host_network_errors:increase{kind=~"tcp_retransmission"} >= 100 or host:train_host_network_errors:increase{kind=~"tcp_out_of_order"} >= 30) >= on (namespace, run_id, kind) group_left () 10 * run:train_host_network_errors:usual
+      or host:train_host_network_errors:increase{kind=~"infiniband_link_drop"} > 0
+  - record: host:train_host_network_errors:share
+    expr: |-
+      ((host:train_host_network_errors:increase{kind=~"tcp_retransmission|tcp_out_of_order"} and on (namespace, run_id, kind) host:train_host_network_errors:high) - on (namespace, run_id, kind) group_left () 2 * run:train_host_network_errors:usual > 0) / on (namespace, run_id, kind) group_left () sum by (namespace, run_id, kind) ((host:train_host_network_errors:increase{kind=~"tcp_retransmission|tcp_out_of_order"} and on (namespace, run_id, kind) host:train_host_network_errors:high) - on (namespace, run_id, kind) group_left () 2 * run:train_host_network_errors:usual > 0)
+  - record: run:train_host_network_errors:suspect
+    expr: |-
+      last_over_time(run:train_host_network_errors:suspect[2m]) > on (namespace, run_id) group_left () (max_over_time(run:train_last_step_timestamp_seconds:max[1h]) > max_over_time(run:train_run_start_time_seconds:max[1h]) or max_over_time(run:train_run_start_time_seconds:max[1h]))
+      or on (namespace, run_id) time() * (group by (namespace, run_id, host, node, pod) (host:train_host_network_errors:high{kind=~"infiniband_link_drop"}) and on (namespace, run_id) count by (namespace, run_id) (host:train_host_network_errors:high{kind=~"infiniband_link_drop"}) == 1
+      or group by (namespace, run_id, host, node, pod) (host:train_host_network_errors:high{kind=~"infiniband_error"}) and on (namespace, run_id) count by (namespace, run_id) (host:train_host_network_errors:high{kind=~"infiniband_error"}) == 1 unless on (namespace, run_id) host:train_host_network_errors:high{kind=~"infiniband_link_drop"}
+      or group by (namespace, run_id, host, node, pod) (sum by (namespace, run_id, host, node, pod) (host:train_host_network_errors:share) > on (namespace, run_id) group_left () max by (namespace, run_id) (sum by (namespace, run_id, host, node, pod) (host:train_host_network_errors:share)) - 0.25) and on (namespace, run_id) count by (namespace, run_id) (sum by (namespace, run_id, host, node, pod) (host:train_host_network_errors:share) > on (namespace, run_id) group_left () max by (namespace, run_id) (sum by (namespace, run_id, host, node, pod) (host:train_host_network_errors:share)) - 0.25) == 1
+        and count by (namespace, run_id, host, node, pod) (host:train_host_network_errors:share >= 0.3) == 2
+        and sum by (namespace, run_id, host, node, pod) (host:train_host_network_errors:share) <= 1.4
+        and on (namespace, run_id) run:train_ranks:complete unless on (namespace, run_id) (host:train_host_network_errors:high{kind=~"infiniband_link_drop"} or host:train_host_network_errors:high{kind=~"infiniband_error"} or host:train_ranks:count unless on (namespace, run_id, host, node, pod) host:train_host_network_errors:increase{kind=~"tcp_retransmission"}))
   - record: run:train_phase_time_seconds_total:avg
     expr: |-
       avg by (namespace, run_id, phase) (avg by (namespace, run_id, phase, pp_rank) (train_phase_time_seconds_total{rank=~".{1,3}|.*00"} unless ignoring (phase) rank:train_run_start_time_seconds:replaced))

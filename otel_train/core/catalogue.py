@@ -221,8 +221,9 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
     "Network": (
         Metric("train.host.network.errors", "{error}", "network_errors",
                "The host's network errors during the run, from the node's first rank only. The "
-               "`kind` is `tcp_retransmission`, `infiniband_error` or `infiniband_link_drop`. In "
-               "a pod with a network of its own, the retransmissions are the pod's.",
+               "`kind` is `tcp_retransmission`, `tcp_out_of_order` (packets that arrived after a "
+               "gap), `infiniband_error` or `infiniband_link_drop`. In a pod with a network of "
+               "its own, the TCP counts are the pod's.",
                counter=True, by="kind", early=True),
     ),
     "Custom scalars and telemetry": (

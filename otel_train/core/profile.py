@@ -27,3 +27,5 @@ class Profile(Stored):
     recompiles: int = 0
     recompile_seconds: float = 0.0
     last_recompile: CompileNote | None = None
+    # No total: the host's errors by kind from a minute before the last step until now.
+    network_errors: Mapping[str, int] = field(default_factory=dict)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import defaultdict, deque
+from collections.abc import Mapping
 
 from otel_train.core.compiles import Compile
+from otel_train.core.network import RECENT_SECONDS
 from otel_train.core.profile import Profile
 from otel_train.core.records import OUTSIDE_STEPS, StepRecord
 from otel_train.incidents.detector import EvidenceSources, Moment
@@ -61,6 +63,25 @@ class StepSums:
         )
 
 
+class RecentErrors:
+    """The host's network errors since shortly before the last step, however long ago that was."""
+
+    def __init__(self) -> None:
+        self._at_steps: deque[tuple[float, Mapping[str, int]]] = deque([(0.0, {})])
+        self._latest: Mapping[str, int] = {}
+
+    def add(self, moment: Moment) -> None:
+        self._latest = {**self._latest, **moment.snapshot.network_errors}
+        if moment.steps and self._latest:
+            self._at_steps.append((moment.now, self._latest))
+            while self._at_steps[1][0] <= moment.now - RECENT_SECONDS:
+                self._at_steps.popleft()
+
+    def counts(self) -> dict[str, int]:
+        _, before = self._at_steps[0]
+        return {kind: count - before.get(kind, 0) for kind, count in self._latest.items()}
+
+
 class Profiler:
     """Makes a rank's profile, on its background thread."""
 
@@ -74,8 +95,10 @@ class Profiler:
         self._compiles_until: float | None = None  # in Unix time
         self._recompiles, self._recompile_seconds = 0, 0.0
         self._recompile: Compile | None = None  # the latest
+        self._network = RecentErrors()
 
     def add(self, moment: Moment) -> None:
+        self._network.add(moment)
         if not (steps := moment.steps):
             return
         for step in steps:
@@ -111,4 +134,5 @@ class Profiler:
             recompiles=self._recompiles,
             recompile_seconds=round(self._recompile_seconds, 6),
             last_recompile=self._recompile and self._recompile.note(),
+            network_errors=self._network.counts(),
         )

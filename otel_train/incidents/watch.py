@@ -110,7 +110,8 @@ class IncidentWatch:
 
     def _news(self, now: float, final: bool) -> News | None:
         changed, profile = self.book.take_unwritten(now, final=final), None
-        if (final or now >= self._profile_due_at) and (profile := self._profiler.profile()):
+        is_due = final or now >= self._profile_due_at or any(i.is_open_stall for i in changed)
+        if is_due and (profile := self._profiler.profile()):
             least, most = _PROFILE_SECONDS
             self._profile_due_at = now + min(max((now - self._started_at) / 4, least), most)
             self._latest_profile = profile

@@ -1,4 +1,4 @@
-"""The host's TCP retransmissions, and the errors and link drops of its InfiniBand ports."""
+"""The host's TCP losses, and the errors and link drops of its InfiniBand ports."""
 
 from __future__ import annotations
 
@@ -8,16 +8,21 @@ import time
 from pathlib import Path
 
 from otel_train.core.faults import Faults
-from otel_train.core.network import LINK_DROP, PORT_ERROR, RETRANSMISSION
+from otel_train.core.network import LINK_DROP, OUT_OF_ORDER, PORT_ERROR, RETRANSMISSION
 from otel_train.core.records import Facts
 from otel_train.core.sources import Source
 from otel_train.core.threads import Errands
 
-SNMP = Path("/proc/net/snmp")
+NET = Path("/proc/net")
 ADAPTERS = Path("/sys/class/infiniband")
 # Each of a port's files is a question to the adapter's firmware, which may never answer.
 PORT_SECONDS = 4.0
 STALE_SECONDS = 30.0
+# The file, the table in it and the column.
+_TCP_COUNTERS = {
+    RETRANSMISSION: ("snmp", "Tcp:", "RetransSegs"),
+    OUT_OF_ORDER: ("netstat", "TcpExt:", "TCPOFOQueue"),
+}
 # Faults of the port's own link. Left out are the counters of congestion, and
 # `port_rcv_remote_physical_errors`, whose packets were damaged on some other link.
 _PORT_COUNTERS = {
@@ -39,9 +44,11 @@ class NetworkErrors(Source):
     def poll(self, facts: Facts) -> None:
         if not facts.placement.is_first_on_node:
             return
-        with contextlib.suppress(OSError, ValueError):
-            names, counts = (row.split() for row in SNMP.read_bytes().splitlines() if _is_tcp(row))
-            self._count(RETRANSMISSION, SNMP, int(counts[names.index(b"RetransSegs")]))
+        for kind, (name, table, column) in _TCP_COUNTERS.items():
+            with contextlib.suppress(OSError, ValueError):
+                rows = (NET / name).read_text(encoding="ascii").splitlines()
+                columns, counts = (row.split() for row in rows if row.startswith(table))
+                self._count(kind, NET / name, int(counts[columns.index(column)]))
         if time.monotonic() >= self._ports_due_at:
             self._ports_due_at = time.monotonic() + PORT_SECONDS
             with contextlib.suppress(OSError):
@@ -66,10 +73,6 @@ class NetworkErrors(Source):
     def values(self) -> dict[str, dict[str, int]]:
         oldest, totals = time.monotonic() - STALE_SECONDS, self._totals.copy()
         return {"network_errors": {kind: n for kind, (at, n) in totals.items() if at > oldest}}
-
-
-def _is_tcp(row: bytes) -> bool:
-    return row.startswith(b"Tcp:")
 
 
 SOURCE = NetworkErrors

@@ -1,0 +1,75 @@
+"""The rules that name the node in a network fault, by the criterion of core/network.py."""
+
+from __future__ import annotations
+
+from deploy.generator.promql import (
+    ENDING,
+    LAST_STEP,
+    MACHINE,
+    MEMORY,
+    RUN,
+    START,
+    WINDOW,
+    Rules,
+    series,
+)
+from deploy.generator.status import COMPLETE, HOSTS
+from otel_train.core import network
+from otel_train.core.network import LINK_DROP, OUT_OF_ORDER, PORT_ERROR, RETRANSMISSION
+
+# At most one host of a run, with the time at which it was found. It stays until the next step.
+SUSPECT = "run:train_host_network_errors:suspect"
+RISE = "host:train_host_network_errors:increase"
+_USUAL = "run:train_host_network_errors:usual"
+_STANDING_OUT = "host:train_host_network_errors:high"
+_SHARE = "host:train_host_network_errors:share"
+_HOST, _KIND = f"{RUN}, {MACHINE}", f"{RUN}, kind"
+
+
+def _of(name: str, *kinds: str) -> str:
+    return f'{name}{{kind=~"{"|".join(kinds)}"}}'
+
+
+def _if_alone(hosts: str) -> str:
+    return f"group by ({_HOST}) ({hosts}) and on ({RUN}) count by ({RUN}) ({hosts}) == 1"
+
+
+def _usual(times: float) -> str:
+    return f"on ({_KIND}) group_left () {times} * {_USUAL}"
+
+
+def rules() -> Rules:
+    yield RISE, f"sum by ({_HOST}, kind) (increase({series('network_errors')}[{WINDOW}]))"
+    yield (
+        _USUAL,
+        f"quantile by ({_KIND}) (0.5, {RISE} unless topk by ({_KIND}) ({network.INVOLVED}, {RISE}))"
+        f"\nor min by ({_KIND}) ({RISE})",
+    )
+    many = " or ".join(f"{_of(RISE, kind)} >= {least}" for kind, least in network.LEAST.items())
+    yield _STANDING_OUT, f"({many}) >= {_usual(network.CONTRAST)}\nor {_of(RISE, LINK_DROP)} > 0"
+    tcp = f"({_of(RISE, RETRANSMISSION, OUT_OF_ORDER)} and on ({_KIND}) {_STANDING_OUT})"
+    excess = f"({tcp} - {_usual(network.BACKGROUND)} > 0)"
+    yield _SHARE, f"{excess} / on ({_KIND}) group_left () sum by ({_KIND}) {excess}"
+    step, start = (f"max_over_time({name}[{MEMORY}])" for name in (LAST_STEP, START))
+    # The window has moved past a link's drop by the time that the hang pages.
+    yield (
+        SUSPECT,
+        f"last_over_time({SUSPECT}[{ENDING}])"
+        f" > on ({RUN}) group_left () ({step} > {start} or {start})\n"
+        f"or on ({RUN}) time() * ({_found()})",
+    )
+
+
+def _found() -> str:
+    drops, errors = (_of(_STANDING_OUT, kind) for kind in (LINK_DROP, PORT_ERROR))
+    both = f"sum by ({_HOST}) ({_SHARE})"
+    leading = f"{both} > on ({RUN}) group_left () max by ({RUN}) ({both}) - {network.LEAD}"
+    uncounted = f"{HOSTS} unless on ({_HOST}) {_of(RISE, RETRANSMISSION)}"
+    return (
+        f"{_if_alone(drops)}\n"
+        f"or {_if_alone(errors)} unless on ({RUN}) {drops}\n"
+        f"or {_if_alone(leading)}\n"
+        f"  and count by ({_HOST}) ({_SHARE} >= {network.LEAST_SHARE}) == 2\n"
+        f"  and {both} <= {network.MOST_SHARES}\n"
+        f"  and on ({RUN}) {COMPLETE} unless on ({RUN}) ({drops} or {errors} or {uncounted})"
+    )

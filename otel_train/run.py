@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import logging
 import multiprocessing
 import multiprocessing.util
 import os
@@ -14,8 +15,10 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 
 from otel_train.core import messages
-from otel_train.core.failures import Failure, failure_of
+from otel_train.core.failures import ABORT_STATUS, Failure, failure_of, giving_up_on
 from otel_train.core.faults import Faults
+from otel_train.core.incidents import Incident
+from otel_train.core.interruptions import tolerating
 from otel_train.core.outcomes import state_after
 from otel_train.core.records import PAUSE_PHASES, Facts, Snapshot
 from otel_train.core.settings import Settings, read_settings
@@ -269,6 +272,7 @@ def instrument(
     log_all_ranks: bool | None = None,
     trainer_metrics: bool | None = None,
     layer_stats_every: int | None = None,
+    abort_after: float | None = None,
     meter_provider: MeterProvider | None = None,
     port: int | None = None,
     linger: float | None = None,
@@ -301,6 +305,7 @@ def instrument(
         log_all_ranks=log_all_ranks,
         trainer_metrics=trainer_metrics,
         layer_stats_every=layer_stats_every,
+        abort_after=abort_after,
         meter_provider=meter_provider,
         port=port,
         linger=linger,
@@ -339,6 +344,9 @@ def instrument(
             ray_train.end_on_shutdown(_end_all)
     _close_at_exit(os.getpid())
     run._monitor.start()
+    if (timer := run._monitor.abort_timer) is not None:
+        with faults.shield("capture", "starting the timer of abort_after"):
+            timer.start(_abort_if_hung)
     if settings.meter_provider is not None:
         from otel_train.export import user_provider
 
@@ -362,6 +370,40 @@ def _end_at_once(error: SystemExit) -> None:
     Errands[None]("otel-train-exit").run(lambda: _end_all(state, failure), _OS_EXIT_SECONDS)
     # Any other status may be a watchdog's, which must not wait for a scrape.
     for run in runs if state == "finished" else ():
+        run._monitor.linger(run._settings.linger)
+
+
+def _abort_if_hung() -> None:
+    """A run may stall only because the script has gone on to another, so all must be overdue."""
+    timers = {run: run._monitor.abort_timer for run in _open_runs[::-1]}
+    stalls = {run: stall for run, timer in timers.items() if timer and (stall := timer.overdue)}
+    if not stalls or len(stalls) < len(timers):
+        return
+    linger = max(run._settings.linger for run in stalls)
+    try:
+        # The disk or stderr may be what hangs, so each is left to a thread that can be lost.
+        Errands[None]("otel-train-exit").run(lambda: _give_up(stalls), _OS_EXIT_SECONDS)
+        Errands[None]("otel-train-exit").run(lambda: _say_why(next(iter(stalls))), 1.0)
+        Errands[None]("otel-train-exit").run(lambda: _linger(stalls), linger + 1.0)
+    finally:
+        os._exit(ABORT_STATUS)
+
+
+def _give_up(stalls: Mapping[Run, Incident]) -> None:
+    for run, stall in stalls.items():
+        run._end("failed", giving_up_on(stall), linger=False)
+
+
+def _say_why(run: Run) -> None:
+    rank, seconds = run._session.facts.current.placement.rank, run._settings.abort_after
+    line = f"rank {rank or 0} exits with status {ABORT_STATUS}, since its stall has outlasted"
+    messages.announce(f"{line} abort_after ({seconds:g} s).", logging.ERROR)
+    with tolerating(AttributeError, OSError, ValueError):
+        sys.stdout.flush()
+
+
+def _linger(runs: Iterable[Run]) -> None:
+    for run in runs:
         run._monitor.linger(run._settings.linger)
 
 

@@ -25,6 +25,7 @@ _LONG = (
     "ending",
     "alerts",
     "staged_faults",
+    "abort",
     "run_command",
     "stores",
     "install",

@@ -152,7 +152,7 @@ def is_effect(crash: Crash, prelude: Prelude) -> bool:
     A rank that loses a peer raises under gloo. Under NCCL it waits, until the watchdog aborts it
     or a launcher kills it.
     """
-    if crash.from_peer or (crash.lost and prelude.run_had_stalled):
+    if crash.from_peer or crash.gave_up or (crash.lost and prelude.run_had_stalled):
         return True
     if not crash.lost or crash.killed_for_memory:
         return False

@@ -77,6 +77,7 @@ class Crash(Evidence):
     stack: Sequence[Frame] = ()  # of the exception
     from_peer: bool = False  # it lost touch with another rank, where the cause is likely to lie
     exit_status: int | None = None
+    gave_up: bool = False  # `abort_after` ended it. With `from_peer`, it had only been waiting.
 
     # From the endpoint, for a process that ended without a word:
     lost: bool = False

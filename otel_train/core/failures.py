@@ -15,6 +15,8 @@ from otel_train.core.outcomes import causes, is_host_oom, is_oom, state_after
 from otel_train.core.stacks import Frame
 from otel_train.core.summaries import fate_of
 
+# EX_TEMPFAIL, of sysexits.h: it is worth trying again.
+ABORT_STATUS = 75
 _MAX_MESSAGE = 4000
 _MAX_TRACEBACK = 65536
 # What gloo, NCCL and torch's store say on a healthy rank, when another has gone or never came.
@@ -43,6 +45,7 @@ class Failure(NamedTuple):
     from_peer: bool = False
     exit_status: int | None = None
     on_host: bool = False  # for an OOM: it was not the device's memory that ran out
+    stall: Incident | None = None  # in place of an exception: the one that outlasted `abort_after`
 
     @property
     def labels(self) -> dict[str, str]:
@@ -50,6 +53,11 @@ class Failure(NamedTuple):
 
     def incident(self, global_step: int | None, memory: Oom | None = None) -> Incident:
         """`memory` holds the figures that were taken at an OOM."""
+        if (stall := self.stall) is not None:
+            waited = stall.role == "effect"
+            crash = Crash(fatal=True, from_peer=waited, exit_status=self.exit_status, gave_up=True)
+            summary = fate_of(crash, None).summary
+            return Incident("crash", global_step, summary, self.at, crash, stall.place, "fatal")
         crash = (memory or Oom()) if self.is_oom else Crash()
         crash = crash.revised(
             fatal=True,
@@ -62,6 +70,10 @@ class Failure(NamedTuple):
         kind, place = "oom" if self.is_oom else "crash", stacks.place_in(self.stack)
         summary = fate_of(crash, place).summary
         return Incident(kind, global_step, summary, self.at, crash, place, cause="fatal")
+
+
+def giving_up_on(stall: Incident) -> Failure:
+    return Failure(time.time(), False, "", "", [], exit_status=ABORT_STATUS, stall=stall)
 
 
 def failure_of(error: BaseException | None) -> Failure | None:

@@ -71,6 +71,8 @@ class Settings:
     log_all_ranks: bool = False
     trainer_metrics: bool = True
     layer_stats_every: int | None = None
+    abort_after: float | None = None
+    allow_ptrace: bool = False
 
 
 def label_text(value: object) -> str:
@@ -244,6 +246,7 @@ _KEYWORDS: dict[str, tuple[Check, Callable[[str], Any] | None]] = {
     "log_all_ranks": (_switch, _truth),
     "trainer_metrics": (_switch, _truth),
     "layer_stats_every": (whole_number(1), _number),
+    "abort_after": (_amount(zero=False), _number),
 }
 
 
@@ -306,6 +309,7 @@ def read_settings(port: Any = None, **arguments: Any) -> Settings:
         signals=_read_signals(),
         disabled=variable("OTEL_SDK_DISABLED", _flag, str, False),
         disabled_patches=disabled_patches(),
+        allow_ptrace=variable("OTEL_TRAIN_ALLOW_PTRACE", _switch, _truth, False),
         **{name: value for name, value in values.items() if value is not None},
     )
 

@@ -53,6 +53,8 @@ def fate_of(crash: Crash, place: Frame | None) -> Fate:
         return Fate("was aborted with SIGABRT", "were aborted with SIGABRT", guess)
     if crash.lost:
         return Fate("died without a word", guess="on SIGKILL or a crash in native code")
+    if crash.gave_up:
+        return Fate(f"exited with status {crash.exit_status}, since a stall outlasted abort_after")
     # Without an exception, the place is only where the rank had stalled before.
     where = f" in {place}" if place and crash.exception else ""
     if isinstance(crash, Oom):

@@ -52,6 +52,8 @@ class RankFile:
         self.locks_taken = 0
         # Its last state is shown as `running` for as long as the exit status may yet come.
         self.awaits_status = False
+        # Its stall stays on show if it is stopped, as it may be once another rank has aborted.
+        self.keeps_stall = False
         self.take_lock()
 
     def holds_lock(self) -> bool:
@@ -73,7 +75,8 @@ class RankFile:
     def write(self, snapshot: Snapshot) -> None:
         known = {name: value for name, value in vars(snapshot).items() if value is not None}
         document = {"format": FORMAT, "written": time.monotonic(), "snapshot": known}
-        write_json(self.path, document | {"awaits_status": self.awaits_status})
+        flags = {"awaits_status": self.awaits_status, "keeps_stall": self.keeps_stall}
+        write_json(self.path, document | flags)
 
     def write_exit_status(self, status: int) -> None:
         if self.lock is not None:
@@ -208,7 +211,7 @@ class RankReader:
                 state = "failed"
             snapshot = dataclasses.replace(snapshot, state=state, phase=None)
         observed = incident_files.read_observed(path)
-        figures = _incident_figures(snapshot, observed)
+        figures = _incident_figures(snapshot, observed, bool(document.get("keeps_stall")))
         snapshot = dataclasses.replace(snapshot, age_seconds=max(now - written, 0.0), **figures)
         return _Reading(snapshot, observed, phase, status)
 
@@ -228,7 +231,9 @@ def _after_exit(snapshot: Snapshot, status: int) -> Snapshot:
     return dataclasses.replace(snapshot, state=state, phase=None, incident=None)
 
 
-def _incident_figures(snapshot: Snapshot, observed: list[Incident]) -> dict[str, Any]:
+def _incident_figures(
+    snapshot: Snapshot, observed: list[Incident], keeps_stall: bool
+) -> dict[str, Any]:
     """The rank's own, with what it could not know."""
     counts, current = dict(snapshot.incidents), snapshot.incident
     for incident in observed:
@@ -242,7 +247,7 @@ def _incident_figures(snapshot: Snapshot, observed: list[Incident]) -> dict[str,
         # A watchdog or a launcher ends a rank that has long waited for another.
         if snapshot.state == "lost" and (snapshot.incident or {}).get("role") == "effect":
             current["role"] = "effect"
-    elif snapshot.state != "running":
+    elif snapshot.state == "finished" or (snapshot.state == "stopped" and not keeps_stall):
         current = None
     return {"incidents": counts, "incident": current}
 

@@ -58,6 +58,11 @@ class IncidentWatch:
         else:
             self._others.append(record)
 
+    @property
+    def stall(self) -> Incident | None:
+        """The one that is open."""
+        return self._stall
+
     def values(self, failure: Failure | None) -> dict[str, Any]:
         """By the names of Snapshot's fields."""
         current = failure or self._stall

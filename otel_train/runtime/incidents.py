@@ -38,7 +38,7 @@ class IncidentReporter:
             gc_pauses=lambda: list(recorder.gc_pauses),
             compiles_since=compiles.compiles_since,
             unfinished_collectives=flight_recorder.FlightRecorder(reach_device).unfinished,
-            node_ranks=self._node_ranks,
+            node_ranks=self.node_ranks,
         )
         self.watch = IncidentWatch(sources, faults)
         self._node: NodeExport | None = None
@@ -67,7 +67,7 @@ class IncidentReporter:
             self._sampler.heartbeat = self._heartbeat.beat
             self.publish(None)
 
-    def _node_ranks(self) -> Sequence[Snapshot]:
+    def node_ranks(self) -> Sequence[Snapshot]:
         return RankReader(self._node.file.path.parent).read() if self._node else ()
 
     def name_log(self, path: str | None) -> None:

@@ -24,6 +24,7 @@ from otel_train.incidents.watch import News
 from otel_train.runlog.journal import Journal
 from otel_train.runlog.sinks.wandb import scripts_run
 from otel_train.runtime import STATUS_PAGE
+from otel_train.runtime.abort import AbortTimer, Reading
 from otel_train.runtime.announcer import Announcer
 from otel_train.runtime.identity import RunIdentity
 from otel_train.runtime.incidents import IncidentReporter
@@ -71,6 +72,10 @@ class Monitor:
         self._ended_at: float | None = None
         self._latest = Snapshot({"run_id": identity.run_id})
         self._journal = Journal.if_wanted(settings, faults, close_first)
+        self.abort_timer: AbortTimer | None = None
+        if (seconds := settings.abort_after) is not None:
+            node_ranks = self._incidents.node_ranks
+            self.abort_timer = AbortTimer(seconds, session, faults, self._reading, node_ranks)
         session.probe.recorder.long_queue.add(self._hurry)
         session.probe.clock.after_update.add(self._publish_once_under_way)
         session.probe.errors.fatal.add(self.leave_word)
@@ -89,6 +94,7 @@ class Monitor:
         if export.exporters or signals.names:
             with self._faults.shield("export", "setting up the export"):
                 self._node = node = NodeExport(export, signals, self._faults, STATUS_PAGE)
+                node.file.keeps_stall = self.abort_timer is not None
                 node.publish(self.snapshot())
                 if node.file.lock is not None and session.allows(patches.SIGTERM):
                     self._mark_sigterm(node.file.lock)
@@ -127,6 +133,10 @@ class Monitor:
             latest = self._aggregator.snapshot(run_id, facts, progress, state, now, polled)
             self._latest, self._progress = latest, progress
         return self._latest
+
+    def _reading(self) -> Reading | None:
+        snapshot, progress = self.snapshot(patient=True), self._progress
+        return None if progress is None else (snapshot, progress, self._incidents.watch.stall)
 
     def _outcome(self) -> tuple[str, Failure | None]:
         """A notebook's process outlives its training, whose last cell then says how it ended."""
@@ -287,6 +297,8 @@ class Monitor:
     def stop(self, state: str | None, failure: Failure | None, *, awaits_status: bool) -> None:
         """With no state, the run is taken off the endpoint."""
         self._is_stopping = True
+        if self.abort_timer is not None:
+            self.abort_timer.stop()
         self._wake.ring()
         if self._thread is not None and threading.current_thread() is not self._thread:
             self._thread.join(1.0)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import time
-from dataclasses import replace
 from typing import Any
 
 from otel_train.core.evidence import Crash
-from otel_train.core.incidents import Incident, latest_versions
+from otel_train.core.incidents import latest_versions
 from otel_train.core.profile import Profile
 from otel_train.core.rank_state import Lacks, RankState
 from otel_train.core.records import STATES, Snapshot, StepRecord
@@ -31,7 +30,7 @@ def state_of(source: Source) -> RunState:
 
 def _rank(process: Process) -> RankState:
     offset, last = process.clock_offset, process.last_row
-    incidents = [_shifted(i, offset) for i in latest_versions(process.kept_rows("incident"))]
+    incidents = [i.shifted(offset) for i in latest_versions(process.kept_rows("incident"))]
     described = [process.opening, *process.kept_rows("info")][-1]
     sample = [{}, *process.kept_rows("sample"), *process.kept_rows("end")][-1]
     state = last["state"] if last.get("state") in STATES else "running"
@@ -59,11 +58,6 @@ def _rank(process: Process) -> RankState:
     return RankState(
         snapshot, incidents, _profile(process), seen_at, lacks=Lacks.COUNTERS, log=process
     )
-
-
-def _shifted(incident: Incident, seconds: float) -> Incident:
-    times = {name: getattr(incident, name) for name in ("began_at", "last_at", "ended_at")}
-    return replace(incident, **{name: at + seconds for name, at in times.items() if at is not None})
 
 
 def _profile(process: Process) -> Profile | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from otel_train.cli import CommandError, account_view, endpoints, logs
+from otel_train.cli import CommandError, account_view, endpoints, logs, whole_job
 from otel_train.cli.log_states import state_of
 from otel_train.core import formats
 from otel_train.incidents.account import Account, account_of
@@ -32,22 +32,38 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="endpoints, as HOST[:PORT] or in full, or folders of run logs (this node's endpoint)",
     )
     parser.add_argument("--json", action="store_true", help="print the account as JSON")
+    parser.add_argument("--check", action="store_true", help="exit with 1 unless all is healthy")
+    whole_job.configure(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
-    paths = [Path(place) for place in arguments.places if _is_path(place)]
-    addresses = [place for place in arguments.places if not _is_path(place)]
     problems: list[str] = []
+    if job := whole_job.named_in(arguments, arguments.places):
+        accounts = [account_of(job.read(with_progress=True))]
+    else:
+        accounts = _from_places(arguments.places, problems)
+    if arguments.json:
+        runs = [account.to_json() for account in accounts]
+        print(json.dumps({"format": FORMAT, "runs": runs, "problems": problems}, indent=2))
+    else:
+        _show(accounts, problems)
+    is_healthy = bool(accounts) and all(account.verdict.healthy for account in accounts)
+    return int(arguments.check and not is_healthy)
+
+
+def _from_places(places: list[str], problems: list[str]) -> list[Account]:
+    paths = [Path(place) for place in places if _is_path(place)]
+    addresses = [place for place in places if not _is_path(place)]
     accounts = _from_logs(paths, problems) if paths else []
     if addresses or not paths:
         accounts += map(account_of, _from_endpoints(endpoints.urls_of(addresses), problems))
     if problems and not accounts:
-        hint = "" if arguments.places else " For a run that has ended, give its log folder."
+        hint = "" if places else " For a run that has ended, give its log folder or --prometheus."
         raise CommandError(formats.printable(" ".join(problems) + hint))
-    if arguments.json:
-        runs = [account.to_json() for account in accounts]
-        print(json.dumps({"format": FORMAT, "runs": runs, "problems": problems}, indent=2))
-        return 0
+    return accounts
+
+
+def _show(accounts: list[Account], problems: list[str]) -> None:
     for problem in problems:
         logs.warn(problem)
     console = Console(highlight=False)
@@ -57,7 +73,6 @@ def main(arguments: argparse.Namespace) -> int:
         account_view.show(account, console)
     if not accounts:
         print("No rank is reporting here.")
-    return 0
 
 
 def _is_path(place: str) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from otel_train.core.evidence import BY_KIND, Crash, Evidence, Stall
@@ -74,6 +74,11 @@ class Incident:
         if self.place is not None:
             labels["place"] = self.place.place.encode("utf-8", "backslashreplace").decode()[:200]
         return labels
+
+    def shifted(self, seconds: float) -> Incident:
+        """On a clock that is this far ahead."""
+        times = {name: getattr(self, name) for name in ("began_at", "last_at", "ended_at")}
+        return replace(self, **{name: at + seconds for name, at in times.items() if at is not None})
 
     def to_json(self) -> dict[str, Any]:
         times = {"began_at": self.began_at, "last_at": self.last_at, "ended_at": self.ended_at}

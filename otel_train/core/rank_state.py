@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ class Lacks(Flag):
     # The snapshot's figures of the present moment, such as the busy time and the collectives.
     COUNTERS = auto()
     INCIDENTS = auto()
+    # Its profile, and all of its incidents but the kind, place and role of a last stall or failure.
+    EVIDENCE = auto()
 
 
 class ProcessLog(Protocol):
@@ -52,6 +55,14 @@ class RankState:
     pid: int | None = None
     lacks: Lacks = Lacks.NOTHING
     log: ProcessLog | None = None  # for its earlier steps
+    # For a rank that was running when its host was last reached: by when it no longer could be.
+    missed_at: float | None = None
+    # The snapshot's times are on its host's clock. Adding this puts them on the run's.
+    clock_offset: float = 0.0
+
+    @property
+    def run_id(self) -> str:
+        return self.snapshot.labels.get("run_id", "")
 
     @cached_property
     def number(self) -> int:
@@ -73,6 +84,15 @@ class RankState:
     @property
     def state(self) -> str:
         return self.snapshot.state
+
+    @property
+    def is_running(self) -> bool:
+        """As far as is known, which it is not of a rank that is out of reach."""
+        return self.state == "running" and self.missed_at is None
+
+    @property
+    def started_at(self) -> float:
+        return (self.snapshot.start_time or 0.0) + self.clock_offset
 
     @property
     def has_failed(self) -> bool:
@@ -107,7 +127,16 @@ def to_document(states: Iterable[RankState]) -> dict[str, Any]:
         present = {"state": state.state, "seen_at": timestamp(state.seen_at)}
         processes.append(own | present | {"pid": state.pid, "profile": profile})
     incidents.sort(key=lambda incident: incident["began_at"])
-    return {"format": FORMAT, "incidents": incidents, "processes": processes}
+    sent_at = timestamp(time.time())
+    return {"format": FORMAT, "sent_at": sent_at, "incidents": incidents, "processes": processes}
+
+
+def sent_at(document: Any) -> float | None:
+    """What the endpoint's clock showed as it answered."""
+    try:
+        return unix_time(document["sent_at"])
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
+        return None
 
 
 def from_document(document: Any) -> Iterator[RankState]:

@@ -35,7 +35,8 @@ class Frame(NamedTuple):
     path: str | None = None  # in full
 
     def __str__(self) -> str:
-        return f"`{self.function}` ({self.file}:{self.line})"
+        line = f":{self.line}" if self.line else ""
+        return f"`{self.function}` ({self.file}{line})"
 
     @property
     def listing(self) -> str:

@@ -9,7 +9,7 @@ from otel_train.core.criteria import Sign
 from otel_train.core.rank_state import RankState
 from otel_train.core.records import IDLE_PHASE, PAUSE_PHASES, Snapshot
 from otel_train.incidents import words
-from otel_train.incidents.finding import Cause, first_of, numbers, verb
+from otel_train.incidents.finding import Cause, first_of, numbers, subject, verb
 from otel_train.incidents.run_state import RunState
 
 
@@ -34,6 +34,9 @@ def cause_of_hang(run: RunState) -> Cause | None:
             where = "between steps" if phase == "other" else f"in {phase}"
             how = f"is stuck {where}, with no step for {wait}"
         return Cause(first_of(suspects, how), suspects)
+    if run.unreached:
+        who = words.uncapitalised(subject(run.unreached, run))
+        return Cause(f"No step for {wait}, and {who} cannot be reached.")
     if run.missing:
         more = f" and {len(run.missing) - 1} more" if len(run.missing) > 1 else ""
         unshown = f"these endpoints do not show rank {run.missing[0]}{more}"
@@ -70,7 +73,7 @@ def _suspects(run: RunState) -> tuple[list[RankState], int]:
         working = []
     signs = {
         Sign.SILENT: silent,
-        Sign.BEHIND: _behind(ranks),
+        Sign.BEHIND: behind(ranks),
         Sign.WORKING: working,
         Sign.SILENT_ON_CPU: [rank for rank in silent if criteria.is_on_cpu(rank.snapshot)],
     }
@@ -92,7 +95,7 @@ def _is_enough(score: int, run: RunState) -> bool:
         return True
     is_pipeline = len({rank.stage for rank in run.running} - {None}) > 1
     may_wait = is_pipeline or any(map(run.is_silent, run.running))
-    return not run.missing and (bool(run.reading(-1)) or not may_wait)
+    return not (run.missing or run.unreached) and (bool(run.reading(-1)) or not may_wait)
 
 
 def _works(now: Snapshot, then: Snapshot) -> bool:
@@ -100,7 +103,7 @@ def _works(now: Snapshot, then: Snapshot) -> bool:
     return (now.busy_seconds or 0) - (then.busy_seconds or 0) > criteria.WORKING_SHARE * passed
 
 
-def _behind(ranks: list[RankState]) -> list[RankState]:
+def behind(ranks: list[RankState]) -> list[RankState]:
     """Those that have yet to find their layout, or else have their stage's fewest collectives.
 
     A rank that waits for one of these can be behind the rest too, as the source of a broadcast is.

@@ -34,6 +34,7 @@ SECTION_TITLES = {
     Section.NOTE: "Notes",
 }
 _FRAMES_SHOWN = 6
+_TARGETS_NAMED = 3
 
 
 class Cause(NamedTuple):
@@ -93,6 +94,7 @@ class Finding:
             "ranks": list(self.ranks),
             "affected_ranks": list(self.affected),
             "host": self.origin and self.origin.host,
+            "pod": self.origin and self.origin.snapshot.labels.get("pod"),
             "pid": incident and incident.pid,
             "global_step": incident and incident.global_step,
             "began_at": incident and timestamp(incident.began_at),
@@ -119,6 +121,30 @@ def subject(ranks: Sequence[RankState], run: RunState) -> str:
         return "Both ranks" if len(own) == 2 else f"All {len(own):,} ranks"
     where = hosts.pop() if len(hosts) == 1 else f"{len(hosts):,} hosts"
     return f"{words.capitalised(words.ranks(own))} on {where}"
+
+
+def look_elsewhere(run: RunState, unseen: Sequence[RankState]) -> Cause | None:
+    """Where the cause lies if every rank that can be seen only suffers from it, and some cannot be.
+
+    `unseen` are the ranks out of reach that may hold it. They are blamed only if they share a host
+    that went as the steps ceased, and no other rank is unknown.
+    """
+    if unseen and not run.missing and set(unseen) <= set(run.vanished):
+        step = max(rank.snapshot.global_step or 0 for rank in unseen)
+        went = f"{subject(unseen, run)} went out of reach after step {step:,}"
+        if len({rank.host for rank in unseen}) > 1:
+            return Cause(f"{went}, so look there.")
+        advice = f"Check whether {unseen[0].host} is up, and what became of the job there."
+        return Cause(f"{went}, as when a node dies or is cut off.", unseen, advice)
+    if not (unknown := [*run.missing, *numbers(unseen)]):
+        return None
+    sentence = f"Nothing is known of {words.ranks(unknown)}, so look there."
+    if unseen:
+        sentence += f" {subject(unseen, run)} cannot be reached."
+    if idle := run.idle_targets:
+        more = [f"{len(idle) - _TARGETS_NAMED:,} more"] if idle[_TARGETS_NAMED:] else []
+        sentence += f" No rank has reported from {formats.listed([*idle[:_TARGETS_NAMED], *more])}."
+    return Cause(sentence)
 
 
 def first_of(ranks: Sequence[RankState], predicate: str) -> str:

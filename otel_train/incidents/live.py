@@ -1,4 +1,4 @@
-"""Reads the runs' states from what their endpoints have answered."""
+"""Makes the runs' states of what their endpoints have answered, now or to Prometheus."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 from otel_train.core.rank_state import Lacks, RankState, from_document
 from otel_train.core.records import Snapshot
+from otel_train.incidents import clocks
 from otel_train.incidents.run_state import RunState
 
 _SAME_START_SECONDS = 0.01
@@ -19,44 +20,67 @@ def live_runs(
     documents: Iterable[Any],
     before: Sequence[Sequence[RunState]] = (),
 ) -> list[RunState]:
-    """`documents` are answers to `GET /incidents`, and `before` holds earlier results of this.
+    """For ranks that share a clock."""
+    return runs_of(processes_of(snapshots, documents), before)
+
+
+def processes_of(snapshots: Iterable[Snapshot], documents: Iterable[Any]) -> list[RankState]:
+    """`documents` are answers to `GET /incidents`, which also have the ranks' earlier selves."""
+    told: dict[tuple[str, int], list[RankState]] = defaultdict(list)
+    for process in (process for document in documents for process in from_document(document)):
+        told[process.run_id, process.number].append(process)
+    processes = []
+    for snapshot in snapshots:
+        is_running = snapshot.state == "running"
+        seen_at = clocks.read_at(snapshot) if is_running else clocks.published_at(snapshot)
+        rank = RankState(snapshot, seen_at=seen_at, lacks=Lacks.INCIDENTS)
+        for process in told[rank.run_id, rank.number]:
+            if is_same_process(process, rank):
+                rank = replace(process, snapshot=snapshot, lacks=Lacks.NOTHING)
+            elif process.started_at < rank.started_at:
+                processes.append(process)
+        processes.append(rank)
+    return processes
+
+
+def is_same_process(one: RankState, other: RankState) -> bool:
+    """Of two states of one rank."""
+    gap = (one.snapshot.start_time or 0.0) - (other.snapshot.start_time or 0.0)
+    return abs(gap) < _SAME_START_SECONDS
+
+
+def runs_of(
+    processes: Iterable[RankState], before: Sequence[Sequence[RunState]] = ()
+) -> list[RunState]:
+    """Of two states of one process, the first counts. `before` holds earlier results of this.
 
     The runs that are going come first.
     """
-    processes: dict[tuple[str, int], list[RankState]] = defaultdict(list)
-    for process in (process for document in documents for process in from_document(document)):
-        processes[process.snapshot.labels["run_id"], process.number].append(process)
-    # A rank that has restarted on another host is still on show at its old one.
-    newest: dict[str, dict[int, Snapshot]] = defaultdict(dict)
-    for snapshot in sorted(snapshots, key=lambda snapshot: snapshot.start_time or 0):
-        newest[snapshot.labels.get("run_id", "")][int(snapshot.labels["rank"])] = snapshot
+    by_run: dict[str, dict[int, list[RankState]]] = defaultdict(lambda: defaultdict(list))
+    for process in processes:
+        own = by_run[process.run_id][process.number]
+        if not any(is_same_process(process, other) for other in own):
+            own.append(process)
     runs = []
-    for run_id, own in newest.items():
-        ranks: list[RankState] = []
-        earlier: dict[int, list[RankState]] = defaultdict(list)  # by how many starts ago
-        for number, snapshot in sorted(own.items()):
-            rank, older = _split(snapshot, processes[run_id, number])
-            ranks.append(rank)
-            for age, process in enumerate(older):
-                earlier[age].append(process)
+    for run_id, by_rank in by_run.items():
+        ranks, *earlier = _starts(by_rank)
         readings = [run.ranks for reading in before for run in reading if run.run_id == run_id]
-        starts = [earlier[age] for age in sorted(earlier, reverse=True)]
-        is_going = any(rank.state == "running" for rank in ranks)
-        runs.append(RunState(run_id, ranks, starts, readings=readings, is_going=is_going))
+        is_going = any(rank.is_running for rank in ranks)
+        runs.append(RunState(run_id, ranks, earlier[::-1], readings=readings, is_going=is_going))
     return sorted(runs, key=lambda run: not run.is_going)
 
 
-def _split(snapshot: Snapshot, processes: list[RankState]) -> tuple[RankState, list[RankState]]:
-    """The process that the snapshot is of, and those before it, the latest first."""
-    start = snapshot.start_time or 0.0
-    seen_at = start + sum(snapshot.phase_seconds.values())
-    if snapshot.state == "running":
-        seen_at += snapshot.age_seconds or 0.0
-    rank, older = RankState(snapshot, seen_at=seen_at, lacks=Lacks.INCIDENTS), []
-    for process in sorted(processes, key=lambda process: -(process.snapshot.start_time or 0.0)):
-        gap = start - (process.snapshot.start_time or 0.0)
-        if abs(gap) < _SAME_START_SECONDS:
-            rank = replace(process, snapshot=snapshot, lacks=Lacks.NOTHING)
-        elif gap > 0:
-            older.append(process)
-    return rank, older
+def _starts(by_rank: dict[int, list[RankState]]) -> list[list[RankState]]:
+    """The processes that ran together, the latest first.
+
+    A rank that had gone before the others restarted is no part of their new start.
+    """
+    left = [sorted(by_rank[number], key=lambda p: p.started_at) for number in sorted(by_rank)]
+    starts = []
+    while left := [own for own in left if own]:
+        pairs = [(own[-2].started_at, own[-1].started_at) for own in left if len(own) > 1]
+        last_replaced = max((old for old, _ in pairs), default=0.0)
+        restarted_at = min((new for _, new in pairs if new >= last_replaced), default=0.0)
+        together = [own for own in left if max(own[-1].seen_at, own[-1].started_at) >= restarted_at]
+        starts.append([own.pop() for own in together])
+    return starts

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from otel_train.core import formats
+from otel_train.core.rank_state import RankState
 from otel_train.core.records import AXES, Snapshot
 from otel_train.incidents.run_state import RunState
 
@@ -16,17 +17,17 @@ def cells(run: RunState) -> tuple[list[str], dict[int, list[str]]]:
     return titles, {
         int(snapshot.labels["rank"]): [
             snapshot.labels["rank"],
-            snapshot.labels.get("host", formats.UNKNOWN),
+            snapshot.labels.get("node") or snapshot.labels.get("host", formats.UNKNOWN),
             *(snapshot.labels.get(f"{axis}_rank", formats.UNKNOWN) for axis in axes),
             formats.whole(snapshot.global_step),
-            (snapshot.phase if snapshot.state == "running" else snapshot.state) or formats.UNKNOWN,
+            _phase(rank),
             formats.loss(snapshot.loss),
             formats.scaled(snapshot.tokens_per_second),
             formats.percent(snapshot.mfu),
             _memory(snapshot),
-            formats.duration(_eta(snapshot) if has_eta else None),
+            formats.duration(_eta(snapshot) if has_eta and rank.is_running else None),
         ]
-        for snapshot in snapshots
+        for rank, snapshot in zip(run.ranks, snapshots, strict=True)
     }
 
 
@@ -44,9 +45,15 @@ def summary(run: RunState) -> str:
     return formats.printable(", ".join(filter(None, words)))
 
 
+def _phase(rank: RankState) -> str:
+    if rank.missed_at is not None:
+        return "unreached"
+    return (rank.snapshot.phase or formats.UNKNOWN) if rank.is_running else rank.state
+
+
 def _eta(snapshot: Snapshot) -> float | None:
     target, step, seconds = snapshot.target_steps, snapshot.global_step, snapshot.step_seconds
-    if target is None or step is None or seconds is None or snapshot.state != "running":
+    if target is None or step is None or seconds is None:
         return None
     return max(target - step, 0) * seconds
 

@@ -42,6 +42,8 @@ class RunState:
     has_every_start: bool = False  # `earlier` goes back to the run's first start
     readings: Sequence[Sequence[RankState]] = ()  # of the same run before this one, oldest first
     is_going: bool = True  # its ranks may still be running
+    # Pods or addresses that show no rank, and may be where the missing ones were to run.
+    idle_targets: Sequence[str] = ()
 
     @cached_property
     def world_size(self) -> int:
@@ -56,7 +58,24 @@ class RunState:
 
     @cached_property
     def running(self) -> list[RankState]:
-        return [rank for rank in self.ranks if rank.state == "running"]
+        return [rank for rank in self.ranks if rank.is_running]
+
+    @cached_property
+    def unreached(self) -> list[RankState]:
+        """Those that were running when their hosts were last reached."""
+        return [rank for rank in self.ranks if rank.missed_at is not None]
+
+    @cached_property
+    def vanished(self) -> list[RankState]:
+        """Those that went out of reach as the steps ceased. A gap in monitoring stops no step."""
+        since = self.moved_at - criteria.SAME_MOMENT_SECONDS
+        return [rank for rank in self.unreached if (rank.missed_at or 0.0) >= since]
+
+    @cached_property
+    def moved_at(self) -> float:
+        """When the last step ended, or failing that when the first rank started."""
+        ends = (at + r.clock_offset for r in self.ranks if (at := r.snapshot.last_step_time))
+        return max(ends, default=min(rank.started_at for rank in self.ranks))
 
     @cached_property
     def seen_at(self) -> float:
@@ -83,6 +102,8 @@ class RunState:
         """Whether the rank has stopped reporting without having ended."""
         if rank.state != "running":
             return False
+        if rank.missed_at is not None:
+            return True
         if rank.snapshot.age_seconds is not None:
             return rank.snapshot.age_seconds > criteria.SILENT_SECONDS
         return not self.is_going or self.seen_at - rank.seen_at > _LOG_SILENCE_SECONDS

@@ -28,6 +28,8 @@ def verdict_on(run: RunState, findings: list[Finding]) -> Verdict:
     step = max(rank.snapshot.global_step or 0 for rank in run.ranks)
     if run.running and not run.is_going:
         return Verdict(f"The logs break off at step {step:,}, as when a job or its node is killed.")
+    if run.unreached and not run.running:
+        return _out_of_reach(run, step)
     unheard = []
     if silent := [rank for rank in run.ranks if run.is_silent(rank)]:
         unheard.append(f"Nothing has come from {words.ranks(numbers(silent))} lately.")
@@ -38,6 +40,15 @@ def verdict_on(run: RunState, findings: list[Finding]) -> Verdict:
     if steps and not run.running and not run.incidents(Nonfinite):
         return Verdict(f"{sentence} Its loss was not finite in {formats.count(steps, 'step')}.")
     return Verdict(" ".join([sentence, *unheard]), None if unheard else True)
+
+
+def _out_of_reach(run: RunState, step: int) -> Verdict:
+    """A pod may go before its ranks' end has been scraped, so the others' end counts."""
+    if len(run.unreached) < len(run.ranks):
+        unseen = f"The end of {words.ranks(numbers(run.unreached))} was not seen."
+        return Verdict(f"{_end(run, step)} {unseen}", None)
+    guess = "as when a job is killed or can no longer be scraped"
+    return Verdict(f"Nothing has come from any rank since step {step:,}, {guess}.")
 
 
 def _end(run: RunState, step: int) -> str:

@@ -5,6 +5,7 @@ import pytest
 import otel_train
 from otel_train import Snapshot
 from otel_train.cli import main
+from otel_train.incidents.live import live_runs
 from tests.support.accounts import diagnose
 from tests.support.models import Gpt, train
 from tests.support.ports import free_port
@@ -129,7 +130,7 @@ def test_the_sentence(ranks, sentence):
 )
 def test_only_a_run_that_is_stepping_has_an_eta(monkeypatch, capsys, ranks, eta):
     ranks = [dataclasses.replace(rank, global_step=100, target_steps=150) for rank in ranks]
-    monkeypatch.setattr("otel_train.cli.ranks.fetch", lambda _: ranks)
+    monkeypatch.setattr("otel_train.cli.endpoints.read", lambda *_: (live_runs(ranks, []), {}))
     monkeypatch.setattr("otel_train.cli.endpoints.READING_SECONDS", 0)
     assert main(["top", "--once", "127.0.0.1"]) == 0
     rows = capsys.readouterr().out.splitlines()[-2:]

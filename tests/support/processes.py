@@ -158,6 +158,8 @@ class Store:
 
 
 class Prometheus(Store):
+    flags = ()
+
     def __init__(self, node, job, rules=None, seconds=1, binary="prometheus", data=None, more=()):
         folder, port = Path(tempfile.mkdtemp(dir=node.directory)), free_port()
         super().__init__(f"http://127.0.0.1:{port}")
@@ -171,6 +173,7 @@ class Prometheus(Store):
             f"--storage.tsdb.path={data or folder / 'data'}",
             "--storage.tsdb.retention.time=20y",
             f"--web.listen-address=127.0.0.1:{port}",
+            *self.flags,
             **garbage.GO,
         )
         eventually(lambda: get(f"{self.url}/-/ready"))

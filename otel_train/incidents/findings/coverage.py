@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from otel_train.core import formats
 from otel_train.core.evidence import Evidence
-from otel_train.core.rank_state import Lacks
+from otel_train.core.rank_state import Lacks, RankState
 from otel_train.incidents import words
 from otel_train.incidents.finding import Finding, Section, numbers
 from otel_train.incidents.run_state import RunState
@@ -14,8 +15,9 @@ from otel_train.incidents.run_state import RunState
 
 def find(run: RunState) -> Iterator[Finding]:
     if run.missing:
-        remedy = "Give `why` every node's endpoint or logs."
-        sentence = f"This account lacks {words.ranks(run.missing)}. {remedy}"
+        sentence = f"This account lacks {words.ranks(run.missing)}."
+        if not any("instance" in rank.snapshot.labels for rank in run.ranks):  # as Prometheus adds
+            sentence += " Give `why` every node's endpoint or logs, or --prometheus."
         yield Finding("missing_ranks", Section.NOTE, sentence)
     if kinds := {i.kind for _, i in run.all_incidents() if type(i.evidence) is Evidence}:
         named = formats.listed(f"`{kind}`" for kind in sorted(kinds))
@@ -29,6 +31,32 @@ def find(run: RunState) -> Iterator[Finding]:
     elif unread := numbers([rank for rank in run.ranks if Lacks.INCIDENTS in rank.lacks]):
         sentence = f"The incidents of {words.ranks(unread)} could not be read."
         yield Finding("missing_incidents", Section.NOTE, sentence)
+    if bare := [rank for rank in run.ranks if Lacks.EVIDENCE in rank.lacks]:
+        yield Finding("missing_evidence", Section.NOTE, _without_evidence(bare))
 
 
+def _without_evidence(ranks: list[RankState]) -> str:
+    sentence = (
+        f"Only metrics are known of {words.ranks(numbers(ranks))}, so this account lacks their "
+        "stacks, exceptions and profiles, and the incidents that they got over."
+    )
+    counts = (rank.snapshot.incidents.items() for rank in ranks)
+    kinds = {kind for own in counts for kind, count in own if count}
+    kinds -= {incident.kind for rank in ranks for incident in rank.incidents}
+    if kinds:
+        sentence += f" Those include {formats.listed(f'`{kind}`' for kind in sorted(kinds))}."
+    return sentence
+
+
+def elaborate(finding: Finding, run: RunState) -> Finding:
+    """The sentence names the machine, and this the pod on it."""
+    origin = finding.origin
+    if origin is None or origin.number not in finding.ranks or finding.section > Section.PAST:
+        return finding
+    if (pod := origin.snapshot.labels.get("pod")) is None:
+        return finding
+    return replace(finding, details=(*finding.details, f"Rank {origin.number}'s pod is {pod}."))
+
+
+ELABORATE = elaborate
 FIND = find

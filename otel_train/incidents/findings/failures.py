@@ -10,10 +10,19 @@ from otel_train.core import criteria, formats
 from otel_train.core.criteria import SAME_MOMENT_SECONDS, STALL_SECONDS, Prelude
 from otel_train.core.evidence import Crash, Oom, Stall
 from otel_train.core.incidents import Incident
-from otel_train.core.rank_state import RankState
+from otel_train.core.rank_state import Lacks, RankState
 from otel_train.core.summaries import ABORTED_BY_NCCL, Fate, fate_of
 from otel_train.incidents import words
-from otel_train.incidents.finding import Finding, Section, StackGroup, numbers, subject, verb
+from otel_train.incidents.finding import (
+    Cause,
+    Finding,
+    Section,
+    StackGroup,
+    look_elsewhere,
+    numbers,
+    subject,
+    verb,
+)
 from otel_train.incidents.run_state import RunState, Seen, ranks_of
 
 Failed = Seen[Crash]
@@ -40,7 +49,7 @@ def find(run: RunState) -> Iterator[Finding]:
             another_had_left=not first and left_at < failed.incident.began_at - SAME_MOMENT_SECONDS,
             another_had_failed=first is not None and not _came_together(first, failed),
         )
-        if criteria.is_effect(failed.evidence, prelude):
+        if criteria.is_effect(failed.evidence, prelude) or _gave_up(failed):
             effects.append(failed)
         else:
             causes[_fate(failed)].append(failed)
@@ -48,6 +57,13 @@ def find(run: RunState) -> Iterator[Finding]:
         yield _after_stall(effects, run) if had_stalled else _without_cause(effects, run)
     for index, group in enumerate(causes.values()):
         yield _cause(group, [] if index else ranks_of(effects), run, is_first=not index)
+
+
+def _gave_up(failed: Failed) -> bool:
+    """Whether the rank exited in its stall, with no error of its own that is known."""
+    crash = failed.evidence
+    has_error = isinstance(crash, Oom) or crash.exception is not None or crash.lost
+    return failed.rank.is_stalled and not has_error
 
 
 def _failure(rank: RankState) -> Failed:
@@ -67,7 +83,10 @@ def _fate(failed: Failed) -> Fate:
         return ABORTED_BY_NCCL
     if failed.rank.state == "lost" and not failed.evidence.lost:
         return _LOST
-    return fate_of(failed.evidence, failed.incident.place)
+    fate, place = fate_of(failed.evidence, failed.incident.place), failed.incident.place
+    if Lacks.EVIDENCE in failed.rank.lacks and place and not failed.evidence.lost:
+        return Fate(f"{fate.of_one} in {place}")
+    return fate
 
 
 def _came_together(first: Failed, later: Failed) -> bool:
@@ -79,7 +98,7 @@ def _came_together(first: Failed, later: Failed) -> bool:
 def _first_departure(run: RunState) -> float:
     """By when a rank that did not fail had been stopped, or had surely fallen silent."""
     stopped = (rank.seen_at for rank in run.ranks if rank.state == "stopped")
-    silent = (rank.seen_at + STALL_SECONDS for rank in run.running)
+    silent = (rank.seen_at + STALL_SECONDS for rank in (*run.running, *run.vanished))
     return min([*stopped, *silent], default=math.inf)
 
 
@@ -102,7 +121,9 @@ def _cause(group: list[Failed], effects: list[RankState], run: RunState, is_firs
     blamed = ranks
     if crash.aborted and len(ranks) > 1:
         blamed = []  # they may all have waited for another
-    elif incident not in first.rank.incidents:
+    elif incident not in first.rank.incidents or (
+        crash.lost and Lacks.EVIDENCE in first.rank.lacks
+    ):
         blamed = [first.rank]  # no reason is known, so the later ones may only have lost a peer
     return Finding(
         incident.kind,
@@ -172,30 +193,47 @@ def _without_cause(failures: list[Failed], run: RunState) -> Finding:
         for rank in run.ranks
         if not rank.has_failed and rank.heard_at <= failed_at + SAME_MOMENT_SECONDS
     ]
-    gone = [rank for rank in unheard if rank.state != "running" or run.is_silent(rank)]
-    origin = None
-    if run.missing:
-        sentence = f"{effect} Nothing is known of {words.ranks(run.missing)}, so look there first."
-    elif gone:
-        origin = min(gone, key=lambda rank: rank.heard_at)
-        ends = {"finished": "finished early", "stopped": "was stopped"}
-        how, step = ends.get(origin.state, "fell silent"), origin.snapshot.global_step or 0
-        sentence = f"{subject([origin], run)} {how} after step {step:,}. {effect}"
-    elif unheard:
-        who = words.ranks(numbers(unheard))
-        sentence = f"{effect} Nothing has come from {who} since, so the cause is not known yet."
-    else:
-        sentence = f"{effect} No rank failed for another reason, so look at the network."
+    unseen = [rank for rank in unheard if rank.missed_at is not None]
+    left = _left_first([rank for rank in unheard if rank.missed_at is None], run, bool(unseen))
+    cause = look_elsewhere(run, unseen)
+    if left and not run.missing:
+        ends = {"finished": "finished early", "stopped": f"{verb(left, 'was', 'were')} stopped"}
+        how, step = ends.get(left[0].state, "fell silent"), left[0].snapshot.global_step or 0
+        cause = Cause(f"{subject(left, run)} {how} after step {step:,}.", left)
+    elif cause is None and (silent := [rank for rank in unheard if rank.is_running]):
+        who = words.ranks(numbers(silent))
+        cause = Cause(f"Nothing has come from {who} since, so the cause is not known yet.")
+    elif cause is None:
+        cause = Cause("No rank failed for another reason, so look at the network.")
     return Finding(
         "crash",
         Section.CURRENT,
-        sentence,
-        ranks=() if origin is None else (origin.number,),
+        f"{cause.sentence} {effect}" if cause.ranks else f"{effect} {cause.sentence}",
+        ranks=numbers(cause.ranks),
         affected=numbers(ranks),
         details=tuple(_details(failures[0])),
-        origin=origin,
+        advice=cause.advice,
+        origin=next(iter(cause.ranks), None),
         at=failed_at,
     )
+
+
+def _left_first(unheard: list[RankState], run: RunState, some_are_unseen: bool) -> list[RankState]:
+    """Those that the failed ranks have lost, of the ranks that have said nothing since.
+
+    A launcher stops the ranks beside one that fails, and their last words may be from just before.
+    """
+    gone = [rank for rank in unheard if rank.state != "running" or run.is_silent(rank)]
+    failing = {rank.host for rank in run.ranks if rank.has_failed}
+    beside = {rank for rank in gone if rank.state == "stopped" and rank.host in failing}
+    apart = [rank for rank in gone if rank not in beside]
+    if apart or some_are_unseen or len({rank.host for rank in beside}) > 1:
+        gone = apart
+    if (first := min(gone, key=lambda rank: rank.heard_at, default=None)) is None:
+        return []
+    # A pod's ranks go together.
+    mates = [r for r in apart if (r.host, r.state) == (first.host, first.state) and r is not first]
+    return [first] if first.host in failing else [first, *mates]
 
 
 def _caught_ooms(run: RunState) -> Iterator[Finding]:

@@ -125,7 +125,7 @@ def _cost(group: list[Slow]) -> float:
         if slow.evidence.is_lasting:
             steps = (origin.snapshot.global_step or 0) - (slow.incident.global_step or 0) + 1
         lost += steps * (slow.evidence.step_seconds - slow.evidence.usual_seconds)
-    return lost / max(origin.seen_at - (origin.snapshot.start_time or 0.0), lost, 1e-9)
+    return lost / max(origin.seen_at - origin.started_at, lost, 1e-9)
 
 
 def _only_waits(group: list[Slow], run: RunState) -> Finding:

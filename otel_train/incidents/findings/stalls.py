@@ -14,6 +14,7 @@ from otel_train.incidents.finding import (
     Finding,
     Section,
     StackGroup,
+    look_elsewhere,
     numbers,
     others,
     subject,
@@ -36,7 +37,7 @@ class Hang:
         self._run = run
         self.is_open = any(one.incident.is_open_stall for one in stalled)
         self._is_going = run.is_going and any(
-            one.incident.is_open_stall and one.rank.state == "running" for one in stalled
+            one.incident.is_open_stall and one.rank.is_running for one in stalled
         )
         ended_at = max(one.incident.ended_at or one.rank.seen_at for one in stalled)
         self.began_at = min(one.incident.began_at for one in stalled)
@@ -57,8 +58,12 @@ class Hang:
 
     def cause(self) -> Cause:
         stalled = set(ranks_of(self.stalled))
-        absent = [rank for rank in self._run.ranks if rank not in stalled]
-        suspects = suspects_in(self.stalled)
+        absent = [
+            rank
+            for rank in self._run.ranks
+            if rank not in stalled and rank.missed_at is None and not _has_lost_a_peer(rank)
+        ]
+        suspects = self._narrowed(suspects_in(self.stalled))
         is_sure = bool(suspects) and suspects[0].suspicion >= Suspicion.IN_OWN_CODE
         if not is_sure and (pending := [rank for rank in absent if self._is_pending(rank)]):
             return self._ended(absent) or self._paused(absent) or self._too_early(pending)
@@ -68,9 +73,8 @@ class Hang:
             return self._disagreement(groups, "called")
         if cause := self._ended(absent) or self._fell_silent(absent) or self._paused(absent):
             return cause
-        if self._run.missing:
-            unknown = f"Nothing is known of {words.ranks(self._run.missing)}"
-            return Cause(f"{self._all_wait()} {unknown}, so look there.")
+        if cause := self._elsewhere(stalled):
+            return cause
         if absent and not self.is_open:
             excuse = "recorded no stall, as in an eval or a checkpoint."
             sentence = f"{self._all_wait()} {subject(absent, self._run)} {excuse}"
@@ -82,16 +86,41 @@ class Hang:
             return Cause(f"{self._all_wait()} {who} recorded no stall, so look there.", absent)
         return self._deadlock()
 
+    def _narrowed(self, suspects: list[Stalled]) -> list[Stalled]:
+        """Without its evidence, a rank that seems stuck may be in a wait that no hook sees.
+
+        It is cleared if it has started more collectives than another that seems stuck.
+        """
+        behind = set(counters.behind(ranks_of(suspects)))
+        stages = {rank.stage for rank in behind}
+        return [
+            one
+            for one in suspects
+            if Lacks.EVIDENCE not in one.rank.lacks
+            or one.rank in behind
+            or one.rank.stage not in stages
+        ]
+
+    def _elsewhere(self, stalled: set[RankState]) -> Cause | None:
+        """A rank that was seen to wait is no suspect for going out of reach afterwards."""
+        run = self._run
+        unseen = [rank for rank in run.unreached if self.is_open and rank not in stalled]
+        if (cause := look_elsewhere(run, unseen)) is None:
+            return None
+        if cause.ranks:
+            waiting = self._waiting(self.stalled, cause.ranks)
+            return cause._replace(sentence=f"{cause.sentence} {waiting}")
+        return cause._replace(sentence=f"{self._all_wait()} {cause.sentence}")
+
     def _is_pending(self, rank: RankState) -> bool:
         """Whether the rank may well be stalled too, although no stall of its own has been read."""
         if not self.is_open or rank.state not in ("running", "stopped"):
             return False
-        longest = rank.snapshot.max_step_seconds
-        if longest is None and rank.profile and rank.profile.steps:
-            longest = sum(rank.profile.phase_seconds.values()) / rank.profile.steps
         # A detector that could not run for a while starts its count anew.
-        due_at = self.began_at + 2 * criteria.stall_seconds(longest, rank.snapshot.phase)
-        return Lacks.INCIDENTS in rank.lacks or self._run.seen_at < due_at
+        due_at = self.began_at + 2 * _stall_seconds(rank)
+        # Without its evidence, what is known of a rank may be a scrape older than of the others.
+        known_at = rank.seen_at if Lacks.EVIDENCE in rank.lacks else self._run.seen_at
+        return Lacks.INCIDENTS in rank.lacks or known_at < due_at
 
     def _too_early(self, pending: list[RankState]) -> Cause:
         """One of these ranks is named only if its counters show that it is stuck."""
@@ -118,7 +147,7 @@ class Hang:
             sentence = f"{who} {been} suspended by a signal or a debugger for {self._length}."
         elif evidence.silent == "gil":
             sentence = f"{who} {been} {where}, with the GIL held."
-            advice = f"`py-spy dump --native --pid {stall.pid}` shows the native call."
+            advice = f"`py-spy dump --native --pid {stall.pid or 'PID'}` shows the native call."
             if why_not := evidence.why_no_stack:
                 advice = f"Its line is not known, since {why_not}. {advice}"
         elif evidence.silent:
@@ -194,7 +223,26 @@ class Hang:
             how = f"finished early, after step {left[0].snapshot.global_step or 0:,}"
             advice = "Give every rank the same number of batches and of collectives."
             return Cause(self._awaited(left, how), left, advice)
+        if (stopped := self._stopped_first(absent)) and not self._run.vanished:
+            step = max(rank.snapshot.global_step or 0 for rank in stopped)
+            how = f"{verb(stopped, 'was', 'were')} stopped after step {step:,}"
+            return Cause(self._awaited(stopped, how), stopped)
         return None
+
+    def _stopped_first(self, absent: list[RankState]) -> list[RankState]:
+        """Before they could have stalled, and well before those that wait: as by an eviction.
+
+        A launcher also stops the ranks beside one that has lost a peer.
+        """
+        waited_until = min(one.rank.seen_at for one in self.stalled) - SILENT_SECONDS
+        failing = {rank.host for rank in self._run.ranks if rank.has_failed}
+        return [
+            rank
+            for rank in absent
+            if rank.state == "stopped"
+            and rank.host not in failing
+            and rank.seen_at < min(waited_until, self.began_at + _stall_seconds(rank))
+        ]
 
     def _fell_silent(self, absent: list[RankState]) -> Cause | None:
         """On a GPU such a rank may only wait, for one of which nothing is known."""
@@ -229,6 +277,10 @@ class Hang:
     def _deadlock(self) -> Cause:
         if hidden := ranks_of([one for one in self.stalled if one.evidence.device_is_silent]):
             return self._hidden(hidden)
+        if any(Lacks.EVIDENCE in one.rank.lacks for one in self.stalled):
+            unknown = "No rank is stuck in its own code, and their collectives are not known."
+            advice = f"{_WHICH_COLLECTIVE} If those agree, look at the network."
+            return Cause(f"{self._all_wait()} {unknown}", (), advice)
         groups = grouped(self.stalled, _wait_of)
         collectives = [one.collective for one in self.stalled]
         if len(groups) == 2 and all(own and not own.is_p2p for own in collectives):
@@ -261,6 +313,17 @@ class Hang:
         shown = groups[: _STACK_GROUPS - 1] + groups[_STACK_GROUPS - 1 :][-1:]
         found = (StackGroup(numbers(ranks_of(g)), _title(g[0]), g[0].stack) for g in shown)
         return tuple(group for group in found if group.stack)
+
+
+def _stall_seconds(rank: RankState) -> float:
+    longest = rank.snapshot.max_step_seconds
+    if longest is None and rank.profile and rank.profile.steps:
+        longest = sum(rank.profile.phase_seconds.values()) / rank.profile.steps
+    return criteria.stall_seconds(longest, rank.snapshot.phase)
+
+
+def _has_lost_a_peer(rank: RankState) -> bool:
+    return any(incident.is_fatal and incident.role == "effect" for incident in rank.incidents)
 
 
 def _wait_of(one: Stalled) -> object:
@@ -297,7 +360,7 @@ def _recorded(hang: Hang) -> Finding:
     section, sentence, details = Section.CURRENT, cause.sentence, []
     if hang.is_open:
         details.append(f"The last step to end was {step:,}." if step else "No step has ended.")
-        if stall is not None and origin is not None:
+        if stall is not None and stall.pid is not None and origin is not None:
             details.append(f"Rank {origin.number}'s pid is {stall.pid}.")
     else:
         section, sentence = Section.PAST, f"After step {step:,}, {words.uncapitalised(sentence)}"

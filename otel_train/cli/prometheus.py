@@ -8,8 +8,8 @@ import re
 import time
 import urllib.error
 import urllib.parse
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 from otel_train.cli import CommandError, web
 from otel_train.core import formats
@@ -21,6 +21,7 @@ _TIMEOUT_SECONDS = 60.0
 _DEFAULT_PORT = 9090
 _MAX_POINTS = 10_000  # Prometheus refuses over 11,000 for a series
 
+_T = TypeVar("_T")
 Labels = dict[str, str]
 Series = tuple[Labels, list[tuple[float, float]]]  # with its times and values
 
@@ -54,18 +55,17 @@ class Prometheus:
     def clock(self) -> tuple[float, float, float]:
         """Its time, how far that is ahead of ours, and the doubt about that."""
         asked_at = time.time()
-        now = float(self._call("query", {"query": "vector(time())"})["result"][0]["value"][1])
+        now = self._call("query", {"query": "time()"}, lambda data: float(data["result"][1]))
         doubt = (time.time() - asked_at) / 2
         return now, now - asked_at - doubt, doubt
 
     def at(self, moment: float, query: str) -> list[tuple[Labels, float]]:
-        rows = self._call("query", {"query": query, "time": f"{moment:.3f}"})["result"]
-        return [(row["metric"], float(row["value"][1])) for row in rows]
+        return self._call("query", {"query": query, "time": f"{moment:.3f}"}, _vector)
 
     def samples(self, moment: float, selector: str, seconds: float) -> list[Series]:
         """As they were stored, in the time up to `moment`."""
         form = {"query": f"{selector}[{span(seconds)}]", "time": f"{moment:.3f}"}
-        return _series(self._call("query", form))
+        return self._call("query", form, _series)
 
     def over(self, start: float, steps: int, step: float, query: str) -> list[Series]:
         """At `start`, and after each of the steps. A long series comes in several parts."""
@@ -73,21 +73,21 @@ class Prometheus:
         for first in range(0, steps + 1, _MAX_POINTS):
             last = min(first + _MAX_POINTS - 1, steps)
             times = {"start": f"{start + first * step:.3f}", "end": f"{start + last * step:.3f}"}
-            found += _series(
-                self._call("query_range", {"query": query, "step": span(step)} | times)
+            found += self._call(
+                "query_range", {"query": query, "step": span(step)} | times, _series
             )
         return found
 
     def label_values(self, name: str, selector: str, since: float) -> list[str]:
         """It reads only the index, so it may also give values from a while before `since`."""
         query = urllib.parse.urlencode({"match[]": selector, "start": f"{since:.3f}"})
-        return list(self._call(f"label/{name}/values?{query}", None) or ())
+        return self._call(f"label/{name}/values?{query}", None, lambda data: list(data or ()))
 
-    def _call(self, path: str, form: dict[str, str] | None) -> Any:
+    def _call(self, path: str, form: dict[str, str] | None, read: Callable[[Any], _T]) -> _T:
         url = f"{self.url}/api/v1/{path}"
         try:
             body = web.request(url, self._timeout, form=form, token=self._token)
-            data = json.loads(body.text())["data"]
+            data = read(json.loads(body.text())["data"])
         except urllib.error.HTTPError as error:
             problem = self._refusal(error)
         except OSError as error:
@@ -95,7 +95,7 @@ class Prometheus:
             problem = f"cannot be reached: {cause}."
             if isinstance(cause, TimeoutError):
                 problem = f"did not answer within {formats.duration(self._timeout)}."
-        except (KeyError, RecursionError, TypeError, ValueError):
+        except (LookupError, RecursionError, TypeError, ValueError):
             problem = "gave an answer that is not from Prometheus's API. Check the address."
         else:
             self._timeout = _TIMEOUT_SECONDS
@@ -131,6 +131,10 @@ def _url_of(address: str) -> str:
     # As it may be copied from a browser or from a data source's settings.
     path = re.sub(r"/(graph|query|alerts|targets|api/v1(/.*)?)$", "", url.path.rstrip("/"))
     return f"{url.scheme}://{place}{path}"
+
+
+def _vector(data: Any) -> list[tuple[Labels, float]]:
+    return [(row["metric"], float(row["value"][1])) for row in data["result"]]
 
 
 def _series(data: Any) -> list[Series]:

@@ -129,7 +129,7 @@ class _Reading:
             self._ask(self._unscraped(self._state()))
         self._find_earlier_start(self._state())
         run = self._state()
-        idle = self._idle_targets() if run.missing else []
+        idle = self._idle_targets(run) if run.missing else []
         return replace(run, readings=self._readings(run), idle_targets=idle)
 
     def _state(self) -> RunState:
@@ -231,7 +231,7 @@ class _Reading:
             readings.append([RankState(snapshot, lacks=Lacks.INCIDENTS) for snapshot in found])
         return readings
 
-    def _idle_targets(self) -> list[str]:
+    def _idle_targets(self, run: RunState) -> list[str]:
         """The targets without ranks that have all the labels that the run's own share."""
         query = f"up{{{one_of('instance', self._targets)},{_EXPECTED}}}"
         if not (own := [set(row.items()) for row, _ in self._prometheus.at(self._end, query)]):
@@ -239,9 +239,9 @@ class _Reading:
         apart = ("__name__", "instance", *TARGET_LABELS)
         shared = (equals(name, text) for name, text in set.intersection(*own) if name not in apart)
         query = f"up{{{','.join(shared)}}} unless on (instance) {STARTED}"
-        gone = {_instance(one.state) for one in (*self._live, *self._stored)}
+        had_ranks = set(map(_instance, run.ranks))
         rows = (row for row, _ in self._prometheus.at(self._end, query))
-        return sorted(_target_name(row) for row in rows if row["instance"] not in gone)
+        return sorted(_target_name(row) for row in rows if row["instance"] not in had_ranks)
 
 
 def _instance(rank: RankState) -> str:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from otel_train.cli import CommandError
+from otel_train.cli.chronicle import Chronicle
 from otel_train.core import messages
 from otel_train.core.faults import Faults
 from otel_train.core.settings import ExportSettings, check_port, read_settings
@@ -56,14 +57,18 @@ def main(arguments: argparse.Namespace) -> int:
         endpoint.serve(lease, STATUS_PAGE, push=push, sidecar=True)
 
     server = threading.Thread(target=serve, daemon=True)
+    chronicle = Chronicle(directory)
     signal.signal(signal.SIGTERM, _interrupt_once)
     try:
         server.start()
         while server.is_alive():
             time.sleep(0.1)
     except KeyboardInterrupt:
+        chronicle.write_verdict()  # SIGKILL may come before the ranks have ended
         _see_the_ranks_out(directory, settings.linger, scrape, push)
         return 0
+    finally:
+        chronicle.close()
     raise CommandError(f"{directory} was removed")
 
 

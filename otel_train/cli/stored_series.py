@@ -24,12 +24,13 @@ from otel_train.incidents.clocks import Sighting
 STARTED = BY_FIELD["start_time"].prometheus_name
 _INCIDENT = BY_FIELD["incident"].prometheus_name
 _INFO = BY_FIELD["info"].prometheus_name
+_STATE = BY_FIELD["state"].prometheus_name
 TARGET_LABELS = ("node", "pod")
 _RANK_LABELS = (*RANK_LABELS, *TARGET_LABELS)
 _INFO_LABELS = ("world_size", *(f"{a}_size" for a in AXES), "pid", "model", "device", "version")
 # The fields of a snapshot that the diagnosis compares between two readings.
 COUNTERS = frozenset(
-    {"start_time", "steps", "phase_seconds", "collectives", "network_errors"}
+    {"start_time", "steps", "phase_seconds", "collectives"}
     | {"busy_seconds", "busy_outside_graphs_seconds"}
 )
 # All that the diagnosis and the table of ranks read. A rank has several times as many series.
@@ -38,7 +39,7 @@ _FIELDS = COUNTERS | {
     *("last_step_time", "last_idle_time", "step_seconds", "max_step_seconds"),
     *("loss", "nonfinite_steps", "tokens_per_second", "mfu", "layers_step", "weight_checksum"),
     *("peak_allocated_bytes", "capacity_bytes", "resident_bytes"),
-    *("memory_growth", "memory_seconds_left"),
+    *("memory_growth", "memory_seconds_left", "network_errors"),
 }
 # Most of their series are 0, which says no more than their absence.
 _SPARSE = frozenset({"state", "phase", "phase_seconds", "incidents"})
@@ -121,11 +122,15 @@ class StoredSeries:
         """The latest sighting of a process comes first. `advance` counts the instances."""
         return list(self._in_batches(moments, self._processes, advance))
 
-    def counters(self, moments: Moments, advance: Callable[[int], object]) -> list[Snapshot]:
+    def counters(
+        self, moments: Moments, wanted: Collection[str], advance: Callable[[int], object]
+    ) -> list[Snapshot]:
+        """Snapshots that have only these fields."""
+
         def read(moment: float, instances: list[str]) -> list[Snapshot]:
             return [
                 Snapshot({"rank": rank, "instance": instance}, **fields)
-                for (instance, rank), fields in self._fields(moment, instances, COUNTERS).items()
+                for (instance, rank), fields in self._fields(moment, instances, wanted).items()
             ]
 
         return list(self._in_batches(moments, read, advance))
@@ -156,6 +161,8 @@ class StoredSeries:
         found: dict[tuple[str, str], dict[str, Any]] = defaultdict(dict)
         for is_sparse in (False, True):
             own = [m for m in METRICS if m.field in wanted and (m.field in _SPARSE) == is_sparse]
+            if not own:
+                continue
             names = one_of("__name__", [metric.prometheus_name for metric in own])
             by = ",".join(sorted({"__name__", "instance", "rank", *(m.by for m in own if m.by)}))
             query = f"max by ({by}) ({{{names},{self._of(instances)}}}{' > 0' * is_sparse}{only})"
@@ -192,6 +199,13 @@ class StoredSeries:
         # The series of a stall goes as its rank ends.
         ended = [at - (s.age_seconds or 0.0) for s, at in found if s.state != "running"]
         stalls = self._last_stalls(moment, own, min(ended)) if ended else {}
+        # Under `abort_after` it stays, and would then make a stopped rank seem silent.
+        kept = [(s, at) for s, at in found if s.state == "stopped" and s.incident]
+        running = self._last_running(moment, own, min(ended)) if kept else {}
+        for snapshot, at in kept:
+            key = _key(snapshot.labels)
+            stopped_at = at - (snapshot.age_seconds or 0.0)
+            stalls[key] = max(running.get(key, 0.0), stopped_at), dict(snapshot.incident or {})
         return [
             self._sighting(snapshot, scraped_at, moment, stalls.get(_key(snapshot.labels)))
             for snapshot, scraped_at in found
@@ -204,6 +218,14 @@ class StoredSeries:
         series = self._prometheus.samples(moment, selector, moment - since + 2 * self.interval)
         series.sort(key=lambda one: one[1][-1][0])
         return {_key(labels): (points[-1][0], labels) for labels, points in series}
+
+    def _last_running(
+        self, moment: float, matchers: str, since: float
+    ) -> dict[tuple[str, str], float]:
+        selector = f'{_STATE}{{{matchers},state="running"}}'
+        series = self._prometheus.samples(moment, selector, moment - since + self.interval)
+        times = ((at, _key(labels)) for labels, points in series for at, value in points if value)
+        return {key: at for at, key in sorted(times)}
 
     def _sighting(
         self,

@@ -8,15 +8,18 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from rich.console import Console
 from rich.progress import Progress
 
 from otel_train.cli import CommandError, endpoints
 from otel_train.cli.prometheus import Labels, Prometheus, equals, one_of
-from otel_train.cli.stored_series import STARTED, TARGET_LABELS, Moments, StoredSeries
-from otel_train.core import formats
+from otel_train.cli.stored_series import COUNTERS, STARTED, TARGET_LABELS, Moments, StoredSeries
+from otel_train.core import formats, network
+from otel_train.core.profile import Profile
 from otel_train.core.rank_state import Lacks, RankState
+from otel_train.core.records import Snapshot
 from otel_train.incidents import clocks
 from otel_train.incidents.clocks import Sighting
 from otel_train.incidents.live import runs_of
@@ -26,7 +29,7 @@ _DAY = 86_400.0
 _HISTORY_SECONDS = 30 * _DAY
 # A start's end is told for this long after the next start, if that followed within this time too.
 _RESTART_SECONDS = _DAY
-# The first reading is from this long before the last step.
+# How far back the counters are compared, and how long before the last step a rank is looked for.
 _BASELINE_SECONDS = 300.0
 # How long the ranks of one start may take to follow its first.
 _STARTING_SECONDS = 300.0
@@ -130,7 +133,8 @@ class _Reading:
         self._find_earlier_start(self._state())
         run = self._state()
         idle = self._idle_targets(run) if run.missing else []
-        return replace(run, readings=self._readings(run), idle_targets=idle)
+        ranks = self._with_network_errors(run)
+        return replace(run, ranks=ranks, readings=self._readings(run), idle_targets=idle)
 
     def _state(self) -> RunState:
         self._stored.sort(key=lambda one: -clocks.read_at(one.state.snapshot))
@@ -182,7 +186,7 @@ class _Reading:
     def _read_stored(self, moments: Moments) -> None:
         if total := sum(map(len, moments.values())):
             task = self._bar.add_task("Reading stored series", total=total)
-            self._stored += self._series.processes(moments, lambda n: self._bar.advance(task, n))
+            self._stored += self._series.processes(moments, partial(self._bar.advance, task))
 
     def _find_missing(self, start: RunState, until: float) -> None:
         """Ranks that went before the others did. Those that went mid-training stay unknown."""
@@ -215,21 +219,48 @@ class _Reading:
             self._find_missing(start, before)
 
     def _readings(self, run: RunState) -> list[list[RankState]]:
-        """The counters from before any trouble and, in a hang, from a scrape ago."""
-        interval, instances = self._series.interval, {_instance(rank) for rank in run.ranks}
-        began = self._stored_time(max(rank.started_at for rank in run.ranks))
-        latest = self._end - interval
-        baseline = max(self._stored_time(run.moved_at) - _BASELINE_SECONDS, began + 2 * interval)
-        moments = [baseline] if baseline < latest else []
-        if run.is_overdue and not all(rank.is_stalled for rank in run.running):
-            moments.append(latest)
-        total = len(instances) * len(moments)
-        task = self._bar.add_task("Reading earlier counters", total=total, visible=bool(total))
-        readings = []
-        for moment in moments:
-            found = self._series.counters({moment: instances}, lambda n: self._bar.advance(task, n))
-            readings.append([RankState(snapshot, lacks=Lacks.INCIDENTS) for snapshot in found])
-        return readings
+        """The counters from some minutes ago while the run steps, and a scrape ago in a hang."""
+        if not run.running or all(rank.is_stalled for rank in run.running):
+            return []
+        interval = self._series.interval
+        moment = self._end - interval
+        if not run.is_overdue:
+            began = self._stored_time(max(rank.started_at for rank in run.ranks))
+            moment = min(max(self._end - _BASELINE_SECONDS, began + 2 * interval), moment)
+        found = self._earlier(run.running, moment, COUNTERS)
+        return [[RankState(snapshot, lacks=Lacks.INCIDENTS) for snapshot in found]]
+
+    def _with_network_errors(self, run: RunState) -> list[RankState]:
+        """Where the steps have ceased, a stored rank gets the recent errors that a profile has."""
+        bare = [
+            rank
+            for rank in run.ranks
+            if Lacks.EVIDENCE in rank.lacks
+            and rank.snapshot.network_errors
+            and rank.missed_at is None
+            and (rank.incidents or run.is_overdue)
+        ]
+        since = run.moved_at - network.RECENT_SECONDS
+        found = self._earlier(bare, self._stored_time(since), ("start_time", "network_errors"))
+        before = {(s.labels["rank"], s.start_time): s.network_errors for s in found}
+        profiled = {}
+        for rank in bare:
+            now = rank.snapshot
+            then = {} if rank.started_at > since else before.get((str(rank.number), now.start_time))
+            if then is not None:
+                recent = {kind: n - then.get(kind, 0) for kind, n in now.network_errors.items()}
+                profile = Profile(steps=0, phase_seconds={}, network_errors=recent)
+                profiled[rank] = replace(rank, profile=profile)
+        return [profiled.get(rank, rank) for rank in run.ranks]
+
+    def _earlier(
+        self, ranks: Sequence[RankState], moment: float, fields: Collection[str]
+    ) -> list[Snapshot]:
+        instances = set(map(_instance, ranks))
+        task = self._bar.add_task(
+            "Reading earlier counters", total=len(instances), visible=bool(ranks)
+        )
+        return self._series.counters({moment: instances}, fields, partial(self._bar.advance, task))
 
     def _idle_targets(self, run: RunState) -> list[str]:
         """The targets without ranks that have all the labels that the run's own share."""

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 from otel_train.core.incidents import Incident, latest_versions, public
 from otel_train.core.profile import Profile
 from otel_train.core.records import Snapshot
+from otel_train.core.stored import Stored
 from otel_train.core.timestamps import timestamp, unix_time
 
 FORMAT = 1
@@ -109,8 +110,34 @@ class RankState:
         return self.seen_at - (silence or 0.0)
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Standing(Stored):
+    """What a process's incidents are judged by once its metrics have gone."""
+
+    pid: int | None = None
+    world_size: int | None = None
+    device: str | None = None
+    global_step: int | None = None
+    target_steps: int | None = None
+    last_step_at: str | None = None
+    step_seconds: float | None = None
+
+
+def _standing(state: RankState) -> _Standing:
+    snapshot, size = state.snapshot, state.snapshot.info.get("world_size", "")
+    return _Standing(
+        pid=state.pid,
+        world_size=int(size) if size.isdecimal() else None,
+        device=snapshot.info.get("device"),
+        global_step=snapshot.global_step,
+        target_steps=snapshot.target_steps,
+        last_step_at=timestamp(snapshot.last_step_time) if snapshot.last_step_time else None,
+        step_seconds=snapshot.step_seconds,
+    )
+
+
 def to_document(states: Iterable[RankState]) -> dict[str, Any]:
-    """It has nothing private, and leaves the snapshots' figures to the metrics.
+    """It has nothing private, and leaves most of the snapshots' figures to the metrics.
 
     A rank that has restarted has several processes, which `started_at` tells apart.
     """
@@ -125,7 +152,7 @@ def to_document(states: Iterable[RankState]) -> dict[str, Any]:
         incidents += [own | public(incident.to_json()) for incident in state.incidents]
         profile = state.profile and public(state.profile.to_json())
         present = {"state": state.state, "seen_at": timestamp(state.seen_at)}
-        processes.append(own | present | {"pid": state.pid, "profile": profile})
+        processes.append(own | present | _standing(state).to_json() | {"profile": profile})
     incidents.sort(key=lambda incident: incident["began_at"])
     sent_at = timestamp(time.time())
     return {"format": FORMAT, "sent_at": sent_at, "incidents": incidents, "processes": processes}
@@ -152,11 +179,23 @@ def from_document(document: Any) -> Iterator[RankState]:
         for entry in document["processes"]:
             run_id, number, started_at = key(entry)
             labels = {"run_id": run_id, "rank": str(number), "host": str(entry["host"])}
+            own = _Standing.from_json(entry) or _Standing()
+            info = {"world_size": own.world_size, "device": own.device}
+            snapshot = Snapshot(
+                labels,
+                {name: str(value) for name, value in info.items() if value is not None},
+                state=str(entry["state"]),
+                start_time=unix_time(started_at),
+                global_step=own.global_step,
+                target_steps=own.target_steps,
+                last_step_time=unix_time(own.last_step_at) if own.last_step_at else None,
+                step_seconds=own.step_seconds,
+            )
             yield RankState(
-                Snapshot(labels, state=entry["state"], start_time=unix_time(started_at)),
+                snapshot,
                 latest_versions(incidents[run_id, number, started_at]),
                 Profile.from_json(entry["profile"]),
                 unix_time(entry["seen_at"]),
-                entry.get("pid"),
+                own.pid,
                 Lacks.COUNTERS,
             )

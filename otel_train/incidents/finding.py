@@ -136,11 +136,12 @@ def look_elsewhere(run: RunState, unseen: Sequence[RankState]) -> Cause | None:
             return Cause(f"{went}, so look there.")
         advice = f"Check whether {unseen[0].host} is up, and what became of the job there."
         return Cause(f"{went}, as when a node dies or is cut off.", unseen, advice)
-    if not (unknown := [*run.missing, *numbers(unseen)]):
-        return None
-    sentence = f"Nothing is known of {words.ranks(unknown)}, so look there."
+    unknown = [f"is known of {words.ranks(run.missing)}"] if run.missing else []
     if unseen:
-        sentence += f" {subject(unseen, run)} cannot be reached."
+        unknown.append(f"has come from {words.uncapitalised(subject(unseen, run))} lately")
+    if not unknown:
+        return None
+    sentence = f"Nothing {', and nothing '.join(unknown)}, so look there."
     if idle := run.idle_targets:
         more = [f"{len(idle) - _TARGETS_NAMED:,} more"] if idle[_TARGETS_NAMED:] else []
         sentence += f" No rank has reported from {formats.listed([*idle[:_TARGETS_NAMED], *more])}."

@@ -52,15 +52,19 @@ def is_same_process(one: RankState, other: RankState) -> bool:
 def runs_of(
     processes: Iterable[RankState], before: Sequence[Sequence[RunState]] = ()
 ) -> list[RunState]:
-    """Of two states of one process, the first counts. `before` holds earlier results of this.
+    """Of two states of one process, the first counts, though the second may add its counters.
 
-    The runs that are going come first.
+    `before` holds earlier results of this. The runs that are going come first.
     """
     by_run: dict[str, dict[int, list[RankState]]] = defaultdict(lambda: defaultdict(list))
     for process in processes:
         own = by_run[process.run_id][process.number]
-        if not any(is_same_process(process, other) for other in own):
+        index = next((n for n, other in enumerate(own) if is_same_process(process, other)), None)
+        if index is None:
             own.append(process)
+        elif Lacks.COUNTERS in own[index].lacks and Lacks.COUNTERS not in process.lacks:
+            snapshot = replace(process.snapshot, state=own[index].state)
+            own[index] = replace(own[index], snapshot=snapshot, lacks=Lacks.NOTHING)
     runs = []
     for run_id, by_rank in by_run.items():
         ranks, *earlier = _starts(by_rank)

@@ -69,7 +69,8 @@ class RunState:
     def vanished(self) -> list[RankState]:
         """Those that went out of reach as the steps ceased. A gap in monitoring stops no step."""
         since = self.moved_at - criteria.SAME_MOMENT_SECONDS
-        return [rank for rank in self.unreached if (rank.missed_at or 0.0) >= since]
+        watched = (rank for rank in self.unreached if Lacks.COUNTERS not in rank.lacks)
+        return [rank for rank in watched if (rank.missed_at or 0.0) >= since]
 
     @cached_property
     def moved_at(self) -> float:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from otel_train.core import formats
 from otel_train.core.evidence import Nonfinite
+from otel_train.core.rank_state import Lacks
 from otel_train.core.records import IDLE_PHASE, PAUSE_PHASES
 from otel_train.incidents import counters, words
 from otel_train.incidents.finding import Finding, Section, numbers
@@ -47,6 +48,8 @@ def _out_of_reach(run: RunState, step: int) -> Verdict:
     if len(run.unreached) < len(run.ranks):
         unseen = f"The end of {words.ranks(numbers(run.unreached))} was not seen."
         return Verdict(f"{_end(run, step)} {unseen}", None)
+    if any(Lacks.COUNTERS in rank.lacks for rank in run.ranks):
+        return Verdict(f"The run reached step {step:,} or more, and no end of it is known.", None)
     guess = "as when a job is killed or can no longer be scraped"
     return Verdict(f"Nothing has come from any rank since step {step:,}, {guess}.")
 

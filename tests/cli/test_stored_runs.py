@@ -26,7 +26,7 @@ class Job:
 
     def __init__(self):
         self.now, self.blocked, self.without_ranks = 0, set(), set()
-        self.scrapes = []
+        self.scrapes, self.link_drops = [], [0, 0, 0]
         self.start().wait(420)
 
     def start(self, **fields):
@@ -50,7 +50,10 @@ class Job:
             if self.now % 10 == 0:
                 pod = self.now % SCRAPE // 10
                 own = [r for r in self.ranks if r.host == f"pod-{pod}" and pod not in self.blocked]
-                self.scrapes.append((self.now, pod, [rank.snapshot(self.now) for rank in own]))
+                snapshots = [rank.snapshot(self.now) for rank in own]
+                errors = {"infiniband_link_drop": self.link_drops[pod]}
+                first = [replace(snapshot, network_errors=errors) for snapshot in snapshots[:1]]
+                self.scrapes.append((self.now, pod, first + snapshots[1:]))
         return self
 
     def all_wait(self):
@@ -117,6 +120,13 @@ def before_instrument(job):
     return job.wait(100).set(incident=WAITS).wait(300)
 
 
+def link_goes_down(job):
+    """Another pod's went down long before, and came back."""
+    job.link_drops[0] = 1
+    job.wait(180).link_drops[1] = 1
+    return job.all_wait().wait(10).set(incident=WAITS).wait(120)
+
+
 def blocked(job):
     job.blocked.add(1)
     return job.wait(120)
@@ -147,6 +157,18 @@ STORIES = {
         [3],
         False,
         HANG.format("was"),
+    ),
+    "hang, stopped by an abort": (
+        lambda job: job.hang().set(state="stopped").wait(120).remove().wait(60),
+        [3],
+        False,
+        HANG.format("was"),
+    ),
+    "a link goes down": (
+        lambda job: link_goes_down(job).delete(),
+        [2, 3],
+        False,
+        "An InfiniBand link of gpu-1 went down.",
     ),
     "hang, got over": (
         lambda job: job.hang().set(held_in=None, incident=None).wait(SCRAPE).delete(),
@@ -209,7 +231,7 @@ STORIES = {
         lambda job: blocked(job).hang(3),
         [],
         False,
-        "Nothing is known of ranks 2 and 3, so look there.",
+        "Nothing has come from ranks 2 and 3 on gpu-1 lately, so look there.",
     ),
     "before instrument": (
         before_instrument,

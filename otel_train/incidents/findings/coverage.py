@@ -8,6 +8,7 @@ from dataclasses import replace
 from otel_train.core import formats
 from otel_train.core.evidence import Evidence
 from otel_train.core.rank_state import Lacks, RankState
+from otel_train.core.timestamps import timestamp
 from otel_train.incidents import words
 from otel_train.incidents.finding import Finding, Section, numbers
 from otel_train.incidents.run_state import RunState
@@ -31,6 +32,10 @@ def find(run: RunState) -> Iterator[Finding]:
     elif unread := numbers([rank for rank in run.ranks if Lacks.INCIDENTS in rank.lacks]):
         sentence = f"The incidents of {words.ranks(unread)} could not be read."
         yield Finding("missing_incidents", Section.NOTE, sentence)
+    if unwatched := [rank for rank in run.unreached if Lacks.COUNTERS in rank.lacks]:
+        last = timestamp(max(rank.seen_at for rank in unwatched))[:19].replace("T", " ")
+        who = words.ranks(numbers(unwatched))
+        yield Finding("open_end", Section.NOTE, f"What {who} did after {last} UTC is not known.")
     if bare := [rank for rank in run.ranks if Lacks.EVIDENCE in rank.lacks]:
         yield Finding("missing_evidence", Section.NOTE, _without_evidence(bare))
 

@@ -60,10 +60,9 @@ def find(run: RunState) -> Iterator[Finding]:
 
 
 def _gave_up(failed: Failed) -> bool:
-    """Whether the rank exited in its stall, with no error of its own that is known."""
-    crash = failed.evidence
-    has_error = isinstance(crash, Oom) or crash.exception is not None or crash.lost
-    return failed.rank.is_stalled and not has_error
+    """Without its evidence, a failure in a stall is taken for a timeout or for `abort_after`."""
+    rank = failed.rank
+    return Lacks.EVIDENCE in rank.lacks and rank.is_stalled and failed.incident.kind != "oom"
 
 
 def _failure(rank: RankState) -> Failed:

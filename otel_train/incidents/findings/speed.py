@@ -10,7 +10,6 @@ from statistics import fmean, median
 from otel_train.core import formats
 from otel_train.core.compiles import CompileNote
 from otel_train.core.criteria import STEPS_TO_JUDGE
-from otel_train.core.rank_state import Lacks
 from otel_train.incidents import stragglers, words
 from otel_train.incidents.finding import Finding, Section, numbers, subject, verb
 from otel_train.incidents.pace import Pace
@@ -40,7 +39,11 @@ def find(run: RunState) -> Iterator[Finding]:
     paces = [Pace(rank, rank.profile) for rank in run.ranks if rank.profile]
     paces = [pace for pace in paces if pace.steps >= STEPS_TO_JUDGE and pace.seconds > 0]
     if not paces:
-        if not any(Lacks.EVIDENCE in rank.lacks for rank in run.ranks):
+        has_stepped = any(
+            (rank.snapshot.steps or rank.snapshot.global_step or 0) > STEPS_TO_JUDGE
+            for rank in run.ranks
+        )
+        if not has_stepped or any(rank.profile and rank.profile.steps for rank in run.ranks):
             sentence = "There are too few steps to judge its speed."
             yield Finding("too_few_steps", Section.SPEED, sentence)
         return

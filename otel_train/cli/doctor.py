@@ -6,11 +6,8 @@ import argparse
 import importlib
 import logging
 import logging.handlers
-import os
 import re
-import socket
 import sys
-import urllib.parse
 from collections.abc import Iterator, Mapping
 from importlib import metadata
 from types import ModuleType
@@ -35,7 +32,7 @@ from otel_train.core.versions import release
 from otel_train.export import directory, lease
 from otel_train.sources import nvml
 
-_NVML_SECONDS = 5.0
+_NVML_SECONDS = _OTLP_SECONDS = 5.0
 _STYLES = {"ok": "green", "note": "yellow", "FAIL": "bold red"}
 
 
@@ -265,16 +262,10 @@ def _otlp(signal: str) -> Finding:
     subject = "OTLP" if signal == "metrics" else f"OTLP {signal}"
     try:
         importlib.import_module(otlp_package(signal))
+        from otel_train.export.otlp_client import Client
     except ImportError:
         return Finding("FAIL", subject, "It is not installed. Run: pip install 'otel-train[otlp]'")
-    names = (f"OTEL_EXPORTER_OTLP_{signal.upper()}_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
-    default = f"http://localhost:{4317 if otlp_package(signal).endswith('.grpc') else 4318}"
-    target = next(filter(None, map(os.environ.get, names)), default)
-    try:
-        url = urllib.parse.urlsplit(target if "://" in target else f"//{target}")
-        address = url.hostname, url.port or (443 if url.scheme == "https" else 80)
-        socket.create_connection(address, timeout=3).close()
-    except (OSError, ValueError) as error:
-        mend = f"Start the collector, or correct {names[1]}."
-        return Finding("FAIL", subject, f"No connection ({messages.describe(error)}). {mend}")
-    return Finding("ok", subject, f"{address[0]}:{address[1]} accepts connections")
+    answer = Client(signal, _OTLP_SECONDS).send_nothing()
+    if answer.kind:
+        return Finding("FAIL" if answer.is_failure else "note", subject, answer.cause)
+    return Finding("ok", subject, f"the collector takes {signal}")

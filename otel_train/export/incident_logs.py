@@ -12,7 +12,7 @@ from otel_train.core.evidence import Crash, GpuError, Stall
 from otel_train.core.incidents import Incident
 from otel_train.core.records import Snapshot
 from otel_train.core.settings import label_text
-from otel_train.export.otlp import imported
+from otel_train.export.otlp_client import imported
 from otel_train.export.spans import SCOPE, context_of, nanoseconds
 from otel_train.export.traces import Attempt
 

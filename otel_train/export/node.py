@@ -10,7 +10,6 @@ import time
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from otel_train.core import launch, messages
 from otel_train.core.faults import Faults
@@ -22,6 +21,7 @@ from otel_train.export import at_exit, endpoint, helper_process, lease
 from otel_train.export import directory as files
 from otel_train.export.delivery import Delivery, has_delivered_since
 from otel_train.export.outbox import Outbox
+from otel_train.export.push_outcome import OutcomeWatch
 from otel_train.export.rank_files import RankFile
 
 
@@ -78,12 +78,6 @@ class NodeExport:
         self._starter: subprocess.Popen[bytes] | None = None
         self._awaiting_helper = False
         self._own_lease: lease.EndpointLease | None = None
-        # The files that tell how this rank's pushes went, and the last failure that each held.
-        outcomes = {files.PUSHED: self._push, files.FORWARDED: self._signals}
-        self._failed_pushes: dict[str, Any] = {
-            name: files.read_json(self._directory / name) for name in outcomes if outcomes[name]
-        }
-        self._failing: set[str] = set()
         try:
             files.prepare(self._directory)
             self.file = RankFile(self._directory)
@@ -97,6 +91,12 @@ class NodeExport:
                 "an endpoint of its own. Point OTEL_TRAIN_RUNTIME_DIR at a local directory."
             )
             faults.report("export", "directory", message)
+        is_pushed = {files.PUSHED: self._push, files.FORWARDED: self._signals}
+        self._outcomes = {
+            name: OutcomeWatch(self._directory / name, faults)
+            for name in is_pushed
+            if is_pushed[name]
+        }
         self._damage_note = self._directory / files.DAMAGED
         self.outbox: Outbox | None = None
         if self._signals:
@@ -134,8 +134,9 @@ class NodeExport:
         if self.outbox is not None:
             with self._faults.shield("export", "handing over traces"):
                 self.outbox.publish(snapshot, with_incident)
-        for name in self._failed_pushes:
-            self._count_failed_push(name)
+        for outcome in self._outcomes.values():
+            with self._faults.shield("export", "reading how the pushes went"):
+                outcome.poll()
         if not self._told_of_damage and os.access(self._damage_note, os.F_OK):
             self._tell_of_damage()
 
@@ -155,17 +156,6 @@ class NodeExport:
             self._told_of_damage = True
             message = f"the endpoint leaves out {path}, which is damaged or of another version."
             self._faults.report("export", "damage", message)
-
-    def _count_failed_push(self, name: str) -> None:
-        push = files.read_json(self._directory / name)
-        if not isinstance(push, dict) or push.get("sent"):
-            self._failing.discard(name)
-            return
-        self._failing.add(name)
-        if push != self._failed_pushes[name]:
-            self._failed_pushes[name] = push
-            message = "an OTLP push failed: check the collector at OTEL_EXPORTER_OTLP_ENDPOINT."
-            self._faults.report("export", "push", message)
 
     def _keep_endpoint_up(self) -> None:
         if self._starter is not None and self._starter.poll() is not None:
@@ -231,5 +221,5 @@ class NodeExport:
         dies_with_job = launch.in_kubernetes() or launch.scheduler_job() is not None
         scrape = self._scrape and (dies_with_job or self._own_lease is not None)
         # A push takes a moment, and any container would end the endpoint along with the rank.
-        pushes = self._failed_pushes.keys() - self._failing
+        pushes = [name for name, outcome in self._outcomes.items() if not outcome.is_failing]
         return Delivery(self._directory, linger_seconds, scrape, pushes)

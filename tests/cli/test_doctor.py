@@ -4,6 +4,7 @@ from importlib import metadata
 import pytest
 
 from otel_train.cli import main
+from tests.support.collectors import COLLECTORS, REQUESTS, Reply
 from tests.support.ports import free_port
 
 
@@ -33,6 +34,28 @@ def test_each_fault_fails_with_its_mend(node, monkeypatch, capsys, variables, me
         monkeypatch.setenv(name, value)
     code, lines = doctor(capsys)
     assert (code, [mend in line for line in lines if line.startswith("FAIL")]) == (1, [True])
+
+
+@pytest.mark.parametrize(
+    ("protocol", "status"), [("http/protobuf", 404), ("grpc", "UNIMPLEMENTED")]
+)
+def test_it_finds_the_signal_that_a_collector_has_no_pipeline_for(
+    node, monkeypatch, capsys, protocol, status
+):
+    def answer(request):
+        return Reply(status) if isinstance(request, REQUESTS["/v1/logs"]) else Reply()
+
+    with COLLECTORS[protocol](answer=answer) as (url, received):
+        for signal in ("METRICS", "TRACES", "LOGS"):
+            monkeypatch.setenv(f"OTEL_{signal}_EXPORTER", "otlp")
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", url)
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        code, lines = doctor(capsys)
+    (failure,) = (line for line in lines if line.startswith("FAIL"))
+    assert code == 1 and failure.startswith("FAIL OTLP logs") and "no logs pipeline" in failure
+    assert "ok OTLP traces the collector takes traces" in lines
+    assert [request.ByteSize() for _, request in received] == [0, 0, 0]
 
 
 def test_a_taken_port_is_a_note_and_an_old_package_a_failure(node, monkeypatch, capsys):

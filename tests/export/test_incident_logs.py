@@ -15,7 +15,14 @@ from otel_train.export.forwarder import Forwarder
 from otel_train.export.incident_files import Contact, write_incidents
 from otel_train.export.outbox import OUTBOX
 from otel_train.export.rank_files import RankFile
-from tests.support.collectors import COLLECTORS, attributes, http_collector, logs_in, spans_in
+from tests.support.collectors import (
+    COLLECTORS,
+    Reply,
+    attributes,
+    http_collector,
+    logs_in,
+    spans_in,
+)
 from tests.support.models import Gpt, train
 from tests.support.processes import eventually
 
@@ -92,24 +99,34 @@ def test_a_killed_rank_gets_its_record_and_a_new_endpoint_sends_no_old_one(node,
     assert not records[1].trace_id and not spans_in(received)
 
 
-def test_a_record_that_is_refused_is_sent_again_and_only_for_a_rank_that_asks(tmp_path, log_to):
+def test_no_record_holds_up_another_and_only_one_that_may_be_is_sent_again(tmp_path, log_to):
     frame = frame_at("/srv/data.py", 88, "read")
-    stall = Incident("stall", 5, "It hangs.", 1e9, Stall(stack=[frame]), frame, id="1")
+    statuses = {"bad": 400, "stuck": 503, "good": 200}
+    stalls = [
+        Incident("stall", 5, "It hangs.", 1e9, Stall(stack=[frame]), frame, id=name)
+        for name in statuses
+    ]
     (tmp_path / OUTBOX).mkdir()
     files = [RankFile(tmp_path), RankFile(tmp_path)]
     for rank, (file, signals) in enumerate(zip(files, (["logs"], ["traces"]), strict=True)):
         file.write(Snapshot({"run_id": "toy", "rank": str(rank)}))
-        write_incidents(file.path, Contact(), [stall], None)
+        write_incidents(file.path, Contact(), stalls, None)
         (tmp_path / OUTBOX / f"{file.name}.signals").write_text(json.dumps(signals))
-    with http_collector(statuses=[400]) as (url, received):
+
+    def ids(received):
+        return [attributes(record)["train.incident.id"] for record in logs_in(received)]
+
+    with http_collector(answer=lambda r: Reply(statuses[ids([(None, r)])[0]])) as (url, received):
         log_to(url)
         forwarder = Forwarder(tmp_path)
-        eventually(lambda: list(tmp_path.rglob("*.sent")))
+        when_sent(logs_in, received, 4)
         for file in files:
             file.release()
             file.delete()
         eventually(lambda: not list((tmp_path / OUTBOX).iterdir()))
         forwarder.stop()
-    refused, taken = map(attributes, logs_in(received))
-    assert refused == taken and taken["rank"] == "0"
-    assert taken["code.stacktrace"] == '  File "/srv/data.py", line 88, in read\n'
+    assert ids(received)[:4] == ["bad", "stuck", "good", "stuck"]
+    assert set(ids(received)[3:]) == {"stuck"}
+    assert {attributes(record)["rank"] for record in logs_in(received)} == {"0"}
+    stack = attributes(logs_in(received)[0])["code.stacktrace"]
+    assert stack == '  File "/srv/data.py", line 88, in read\n'

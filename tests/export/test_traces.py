@@ -14,7 +14,7 @@ from otel_train.core.records import Snapshot, StepRecord
 from otel_train.core.settings import Signals, read_settings
 from otel_train.export import outbox
 from otel_train.export.traces import Attempt, StepSampler, is_sampled, trace_id
-from tests.support.collectors import COLLECTORS, attributes, http_collector, spans_in
+from tests.support.collectors import COLLECTORS, Reply, attributes, http_collector, spans_in
 from tests.support.models import Gpt, train
 from tests.support.processes import eventually
 
@@ -115,7 +115,7 @@ def test_traces_need_no_metrics_and_take_their_own_protocol(node, trace_to, monk
 
 
 def test_a_collector_that_refuses_costs_a_warning_and_no_scrape(node, trace_to, caplog):
-    with http_collector(status=400) as (url, _):
+    with http_collector(answer=lambda _: Reply(400)) as (url, _):
         trace_to(url)
         run = otel_train.instrument(model := Gpt())
         train(model, 2)

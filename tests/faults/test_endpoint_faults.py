@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.collectors import http_collector
+from tests.support.collectors import Reply, http_collector
 from tests.support.ports import free_port
 from tests.support.processes import Scrape, eventually, get
 from tests.support.trial import trial
@@ -149,7 +149,8 @@ def test_slow_many_and_oversized_requests_keep_no_scraper_out(node, caplog):
     + [("down", "grpc"), ("silent", "grpc")],
 )
 def test_a_collector_that_fails(node, caplog, monkeypatch, fault, protocol):
-    with socket.create_server(("127.0.0.1", 0)) as silent, http_collector(status=500) as (url, _):
+    broken = http_collector(answer=lambda _: Reply(500))
+    with socket.create_server(("127.0.0.1", 0)) as silent, broken as (url, _):
         ports = {"down": free_port(), "silent": silent.getsockname()[1]}
         variables = {
             "OTEL_METRICS_EXPORTER": "prometheus,otlp",

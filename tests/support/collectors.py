@@ -6,8 +6,10 @@ import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
 
 import grpc
+from google.rpc import error_details_pb2, status_pb2
 from opentelemetry.proto.collector.logs.v1 import logs_service_pb2, logs_service_pb2_grpc
 from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2, metrics_service_pb2_grpc
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
@@ -19,22 +21,34 @@ REQUESTS = {
 }
 
 
-@contextlib.contextmanager
-def http_collector(keys=None, status=200, statuses=()):
-    """Gives its URL, and a list of each push's headers and request. `keys` turns TLS on.
+class Reply(NamedTuple):
+    """`status` is a number for HTTP, and a code's name for gRPC. `body` may be a message."""
 
-    The first answers have `statuses`, and the rest `status`.
-    """
-    received, statuses = [], iter(statuses)
+    status: int | str = 200
+    body: object = b""
+    headers: tuple = ()
+    retry_after: float | None = None
+
+
+@contextlib.contextmanager
+def http_collector(keys=None, answer=lambda request: Reply()):
+    """Gives its URL, and a list of each push's headers and request. `keys` turns TLS on."""
+    received = []
 
     class Receiver(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))
             body = gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body
-            received.append((self.headers, REQUESTS[self.path].FromString(body)))
-            self.send_response(next(statuses, status))
-            self.send_header("Content-Length", "0")
+            received.append((self.headers, request := REQUESTS[self.path].FromString(body)))
+            status, body, headers, retry_after = answer(request)
+            body = body if isinstance(body, bytes) else body.SerializeToString()
+            self.send_response_only(status)
+            for header in (*headers, ("Content-Length", len(body))):
+                self.send_header(*header)
+            if retry_after is not None:
+                self.send_header("Retry-After", retry_after)
             self.end_headers()
+            self.wfile.write(body)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Receiver) as server:
         if keys:
@@ -49,7 +63,7 @@ def http_collector(keys=None, status=200, statuses=()):
 
 
 @contextlib.contextmanager
-def grpc_collector(keys=None):
+def grpc_collector(keys=None, answer=lambda request: Reply()):
     received = []
 
     class Receiver:
@@ -58,7 +72,17 @@ def grpc_collector(keys=None):
 
         def Export(self, request, context):
             received.append((dict(context.invocation_metadata()), request))
-            return self.response()
+            status, body, _, retry_after = answer(request)
+            if status == 200:
+                return body or self.response()
+            if retry_after is not None:
+                info, details = error_details_pb2.RetryInfo(), status_pb2.Status()
+                info.retry_delay.FromSeconds(retry_after)
+                details.details.add().Pack(info)
+                context.set_trailing_metadata(
+                    [("grpc-status-details-bin", details.SerializeToString())]
+                )
+            context.abort(grpc.StatusCode[status], body.decode())
 
     server = grpc.server(ThreadPoolExecutor(1))
     for name, messages, service in (

@@ -10,6 +10,9 @@ services:
       - --storage.tsdb.path=/prometheus
       - --storage.tsdb.retention.time=90d
       - --web.listen-address=127.0.0.1:9090
+      # For metrics that are pushed: by deploy/collector/config.yaml, and straight from the ranks.
+      - --web.enable-remote-write-receiver
+      - --web.enable-otlp-receiver
     volumes:
       - ../prometheus:/etc/otel-train:ro
       - prometheus:/prometheus

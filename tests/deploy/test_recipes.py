@@ -4,6 +4,8 @@ import json
 import re
 from pathlib import Path
 
+import yaml
+
 from tests.support.cluster import output
 from tests.support.ports import free_port
 from tests.support.processes import ROOT, eventually
@@ -21,6 +23,16 @@ def test_the_compose_stack_is_valid_and_listens_on_loopback_alone():
     mounts = [mount for service in services.values() for mount in service["volumes"]]
     assert all(Path(mount["source"]).exists() for mount in mounts if mount["type"] == "bind")
     output("promtool", "check", "config", DEPLOY / "prometheus/prometheus.yaml")
+
+
+def test_the_collector_has_a_whole_pipeline_for_each_signal_that_its_guide_turns_on():
+    config = yaml.safe_load((DEPLOY / "collector/config.yaml").read_text())
+    guide = (ROOT / "docs/guides/collector.md").read_text()
+    pipelines = config["service"]["pipelines"]
+    assert set(pipelines) == {s.lower() for s in re.findall(r"OTEL_(\w+)_EXPORTER=otlp", guide)}
+    for pipeline in pipelines.values():
+        for part in ("receivers", "processors", "exporters"):
+            assert pipeline[part] and set(pipeline[part]) <= set(config[part])
 
 
 def test_the_image_copies_only_what_exists_and_is_not_ignored():

@@ -4,14 +4,26 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from deploy.generator import recording
-from deploy.generator.incidents import FAILURES
+from deploy.generator import network, recording
+from deploy.generator.blame import FAILURES, UNHEARD
+from deploy.generator.clocks import STARTED
+from deploy.generator.ends import OPEN_END, SILENT_HOSTS, STEPPED
+from deploy.generator.hangs import CULPRIT
 from deploy.generator.layers import DRIFTED
 from deploy.generator.memory import TIME_LEFT
+from deploy.generator.progress import (
+    EMPTY_SINCE,
+    EMPTY_TARGETS,
+    HIGHEST_STEP,
+    RETRIED_AT,
+    ROSE_AT,
+    WORKLOAD,
+)
 from deploy.generator.promql import (
+    LAST_STEP,
     MACHINE,
+    MEMORY,
     RUN,
-    START,
     WHO,
     WINDOW,
     running,
@@ -19,8 +31,8 @@ from deploy.generator.promql import (
     status_is,
     with_labels,
 )
+from deploy.generator.ranks import COMPLETE
 from deploy.generator.recording import RISES
-from deploy.generator.status import HOSTS, SILENT_HOSTS, SUSPICION
 from otel_train.core.rollups import (
     CURRENT,
     ETA,
@@ -29,6 +41,7 @@ from otel_train.core.rollups import (
     INFO,
     RANKS,
     SKIPPED_SHARE,
+    STATUS,
     Status,
     rollup,
 )
@@ -37,12 +50,32 @@ _POD = "{{ with $labels.pod }} (pod {{ . }}){{ end }}"
 _NODE = "{{ or $labels.node $labels.host }}"
 _RANK = f"rank {{{{ $labels.rank }}}} on {_NODE}{_POD}"
 _PLACE = "{{ with $labels.place }} in {{ . }}{{ end }}"
+_REPORTING = (
+    "only {{ $value }}{{ with $labels.world_size }} of {{ . }}{{ end }} ranks report as running"
+)
+_NETWORK = (
+    "{{ if and $labels.host (not $labels.rank) }}"
+    f" The network errors point to {_NODE}{_POD}.{{{{ end }}}}"
+)
 _PERCENT = "{{ $value | humanizePercentage }}"
 _DURATION = "{{ $value | humanizeDuration }}"
 _ACTIVE = f"and on ({RUN}) {status_is(Status.STEPPING, Status.PAUSED)}"
 _FIRST_SILENT = f"bottomk by ({RUN}) (1, {SILENT_HOSTS})"
-_TARGET = "namespace, job, instance, node, pod"
 _UNFINISHED = f"unless on ({RUN}) {status_is(Status.FINISHED)}"
+
+
+def _option(name: str, label: str) -> str:
+    """A label as a command's option. It is quoted for the shell unless it is a plain word."""
+    return (
+        f"{{{{ with $labels.{label} }}}} --{name}{{{{ if match `^\\w[\\w.-]*$` . }}}} {{{{ . }}}}"
+        "{{ else }}='{{ reReplaceAll `'` `'\\''` . }}'{{ end }}{{ end }}"
+    )
+
+
+# The chart may put another address in its place.
+_PROMETHEUS = "{{ $externalURL }}"
+_NAMESPACE = _option("namespace", "namespace")
+_WHY = f"otel-train why --prometheus {_PROMETHEUS}{_option('run', 'run_id')}{_NAMESPACE}"
 
 
 @dataclass(frozen=True)
@@ -55,6 +88,7 @@ class Alert:
     wait: str | None = None  # the threshold that holds the alert's `for`
     board: str = "run"
     subject: str = "Run {{ $labels.run_id }}: "
+    command: str = _WHY  # that answers it
 
 
 def _named(expression: str) -> str:
@@ -81,25 +115,85 @@ def _rank_alert(
     return Alert(name, "warning", expression, summary, advice, wait, board)
 
 
-def _stalled() -> str:
-    score, stalled = SUSPICION, f"({IDLE} and {status_is(Status.STALLED)})"
-    # With no rank behind the others none is named, unless there is only one.
-    culprit = (
-        f"topk by ({RUN}) (1, {score} > on ({RUN}) group_left () min by ({RUN}) ({score})\n"
-        f'  or ({score} and on ({RUN}) {INFO}{{world_size="1"}}))'
+def _with_faulty_network(alert: str, expression: str) -> str:
+    """An alert that names no rank gets the node whose network is at fault, and keeps it."""
+    named = f'ALERTS{{alertname="{alert}", host!="", rank=""}} or on ({RUN}) {network.SUSPECT}'
+    nodes = f"topk by ({RUN}) (1, group by ({RUN}, {MACHINE}) ({named}))"
+    return (
+        f"(({expression}) * on ({RUN}, rank) group_left ({MACHINE}) {nodes}\n"
+        f"or on ({RUN}) ({expression}))"
     )
+
+
+def _stalled() -> str:
+    stalled = f"({IDLE} and {status_is(Status.STALLED)})"
     alert = (
-        f"group by ({RUN}, {WHO}) ({culprit})\n* on ({RUN}) group_left () {stalled}\n"
+        f"group by ({RUN}, {WHO}) ({CULPRIT})\n* on ({RUN}) group_left () {stalled}\n"
         f"or on ({RUN}) {stalled}"
     )
     # The alert keeps its first place, so that a rank that wanders does not renew it for ever.
     # Where no rank is named, the place is the one that most ranks are in.
-    own = running(f'{series("incident")}{{kind="stall", place!=""}}', "kind, place")
+    own = running(f'{series("incident")}{{kind="stall", place!=""}}', "kind, place, role")
+    kept = 'ALERTS{alertname="TrainStalled", place!=""'
     places = (
-        f'ALERTS{{alertname="TrainStalled", place!=""}}\n'
+        f'{kept}, rank!=""}} or group by ({RUN}, place) ({kept}, rank=""}})\n'
         f"  or on ({RUN}, {WHO}) (({own}) or count by ({RUN}, place) ({own}))"
     )
-    return with_labels(alert, "place", places, f"{RUN}, {WHO}")
+    return _with_faulty_network(
+        "TrainStalled", with_labels(alert, "place", places, f"{RUN}, {WHO}")
+    )
+
+
+def _reporting() -> str:
+    """How many ranks report as running, with the label `world_size`."""
+    sizes = f"last_over_time({INFO}[{MEMORY}])"
+    newest = f"group by ({RUN}, world_size) ({INFO} or on ({RUN}) topk by ({RUN}) (1, {sizes}))"
+    count = f'sum by ({RUN}) ({RANKS}{{state="running"}}) or 0 * {STARTED}'
+    return with_labels(count, "world_size", newest, RUN)
+
+
+def _ranks_missing() -> str:
+    missing = (
+        f"{_reporting()}\nand on ({RUN}) {status_is(Status.RANKS_MISSING)}"
+        f" and on ({RUN}) {STEPPED} < time() - ${{restartSeconds}}"
+    )
+    return with_labels(missing, MACHINE, FAILURES, RUN)
+
+
+def _scrape_gap() -> str:
+    gap = (
+        f"{_reporting()}\nand on ({RUN}) {status_is(Status.STARTING, Status.STALLED)}"
+        f" and on ({RUN}) {INFO} and on ({RUN}) {LAST_STEP}\n"
+        f"unless on ({RUN}) ({COMPLETE} or {OPEN_END}"
+        f" or ({UNHEARD} unless on ({RUN}) {status_is(Status.STALLED)}"
+        f' unless on ({RUN}) ALERTS{{alertname="TrainScrapeGap", alertstate="firing"}}))'
+    )
+    named = f'ALERTS{{alertname="TrainScrapeGap"}} and on ({RUN}, {MACHINE}) {SILENT_HOSTS}'
+    return with_labels(gap, MACHINE, f"({named}) or on ({RUN}) {_FIRST_SILENT}", RUN)
+
+
+def _no_progress() -> str:
+    limit = "${noProgressSeconds}"
+    return (
+        f"{HIGHEST_STEP} and {ROSE_AT} < time() - {limit}\n"
+        # One restart may have hours of steps to repeat, and may take a few tries to get going.
+        f"and {STARTED} > {RETRIED_AT} + {limit} / 6 > time() - {limit}\n"
+        f"unless max_over_time({STATUS}[${{restartSeconds}}s]) <= {Status.STOPPED.value}\n"
+        + _unless_explained_by("TrainRestartLoop")
+    )
+
+
+def _never_starts() -> str:
+    """For pods that are each replaced too soon for an alert of their own."""
+    long_ago = "< time() - ${noRankSeconds} - ${intervalSeconds}"
+    between_pods = (
+        f"last_over_time({EMPTY_SINCE}[${{restartSeconds}}s]) {long_ago}"
+        f' and on ({WORKLOAD}) ALERTS{{alertname="TrainNeverStarts"}}'
+    )
+    return (
+        f"({EMPTY_SINCE} {long_ago} or ({between_pods}))\n"
+        f'unless on ({WORKLOAD}) ALERTS{{alertname="TrainTargetHasNoRank", alertstate="firing"}}'
+    )
 
 
 def _not_finite() -> str:
@@ -137,8 +231,9 @@ _LOSS = rollup("loss_max", "max")
 _GLOBAL_STEP = rollup("global_step", "max")
 _TOKENS = rollup("tokens_per_second", "sum")
 _STEP = rollup("step_seconds", "avg")
+_DROP = f"1 - ({_TOKENS} / {_usual(_TOKENS, 3)} or {_usual(_STEP, 3)} / {_STEP})"
 _SAVED = f"last_over_time({rollup('last_checkpoint_time', 'max')}[1d])"
-_SINCE_SAVED = f"(time() - ({_SAVED} > {START} or ({START} and {_SAVED})))"
+_SINCE_SAVED = f"(time() - ({_SAVED} > {STARTED} or ({STARTED} and {_SAVED})))"
 
 # An alert comes after those that can explain it away.
 ALERTS = (
@@ -147,9 +242,9 @@ ALERTS = (
         "critical",
         _stalled(),
         f"no step for {_DURATION}, and {{{{ if $labels.rank }}}}{_RANK} is stuck{_PLACE}"
-        "{{ else }}no rank is behind the others"
-        "{{ with $labels.place }}. Most are in {{ . }}{{ end }}{{ end }}.",
-        "{{ if $labels.rank }}Run otel-train why on that rank's node, for its stack and its peers'."
+        "{{ else }}no rank that reports is seen to hold the others up"
+        "{{ with $labels.place }}. Most are in {{ . }}{{ end }}{{ end }}." + _NETWORK,
+        "{{ if $labels.rank }}Read that rank's stack."
         "{{ else }}Check the network, and that all ranks call the same collectives.{{ end }}",
         "confirmSeconds",
         "ranks",
@@ -157,31 +252,42 @@ ALERTS = (
     Alert(
         "TrainRankFailed",
         "critical",
-        f'max without (attempt) ({FAILURES}{{state=~"failed|lost"}})',
-        f'{_RANK} {{{{ if eq $labels.kind "oom" }}}}ran out of memory'
-        '{{ else if eq $labels.state "lost" }}died without a word{{ else }}failed{{ end }}'
-        f"{_PLACE}, and the run has not restarted.",
+        f"max without (attempt) ({FAILURES}) and on ({RUN}) {status_is(Status.FAILED)}",
+        '{{ if eq $labels.state "unknown" }}ranks failed on losing touch with a peer'
+        f'{{{{ else }}}}{_RANK} {{{{ if eq $labels.kind "oom" }}}}ran out of memory'
+        '{{ else if eq $labels.state "lost" }}died without a word'
+        '{{ else if eq $labels.state "stuck" }}was stuck'
+        '{{ else if eq $labels.state "stopped" }}was stopped'
+        '{{ else if eq $labels.state "finished" }}finished early{{ else }}failed{{ end }}'
+        f'{_PLACE}{{{{ if match "stuck|stopped|finished" $labels.state }}}}, the others then failed'
+        "{{ end }}{{ end }}, and the run has not restarted." + _NETWORK,
         '{{ if eq $labels.state "lost" }}'
         f"Look for the OOM killer or an Xid in dmesg on {_NODE}."
-        "{{ else }}Run otel-train why on the run's logs, or read that rank's own.{{ end }}",
+        '{{ else if eq $labels.state "stopped" }}Ask the scheduler why it was stopped.'
+        '{{ else if eq $labels.state "unknown" }}No rank shows a cause. Check the network.'
+        "{{ else }}Read that rank's own output.{{ end }}",
         "restartSeconds",
         "ranks",
     ),
     Alert(
         "TrainRanksMissing",
         "critical",
-        with_labels(
-            f'sum by ({RUN}) ({RANKS}{{state="running"}})'
-            f" * on ({RUN}) group_left (world_size) {INFO}"
-            f"\nand on ({RUN}) {status_is(Status.RANKS_MISSING)}",
-            MACHINE,
-            _FIRST_SILENT,
-            RUN,
-        ),
-        "only {{ $value }} of {{ $labels.world_size }} ranks report as running."
-        f"{{{{ if $labels.host }}}} The first to go silent was {_NODE}{_POD}.{{{{ end }}}}",
-        "If the global step still rises, fix the scrape. If it does not, drain the silent node "
-        "and restart the job.",
+        _ranks_missing(),
+        f"no step ends, and {_REPORTING}."
+        f"{{{{ if $labels.host }}}} The first to go was {_NODE}{_POD}.{{{{ end }}}}",
+        f"{{{{ if $labels.host }}}}Ask the scheduler what became of {_NODE}, and restart the job."
+        "{{ else }}Read the log of a pod or node that has no rank. It may hang before it calls "
+        "instrument.{{ end }}",
+        "confirmSeconds",
+        "ranks",
+    ),
+    Alert(
+        "TrainScrapeGap",
+        "warning",
+        _scrape_gap(),
+        f"{_REPORTING}. This is a gap in the monitoring, and no fault of the run."
+        f"{{{{ if $labels.host }}}} {_NODE}{_POD} cannot be scraped.{{{{ end }}}}",
+        "Look at Prometheus's targets, the bind address and the network policies.",
         "restartSeconds",
         "ranks",
     ),
@@ -207,6 +313,14 @@ ALERTS = (
         "restarted {{ $value }} times in 30 minutes.",
         "See on the Ranks board whether the same node fails each time, and read the log of the "
         "attempt before this one.",
+        board="ranks",
+    ),
+    Alert(
+        "TrainNoProgress",
+        "critical",
+        _no_progress(),
+        'it keeps restarting, and has not got past step {{ $value | printf "%.0f" }}.',
+        "See on the Ranks board how each attempt ended. It may need to save more often.",
         board="ranks",
     ),
     Alert(
@@ -257,16 +371,25 @@ ALERTS = (
     Alert(
         "TrainTargetHasNoRank",
         "warning",
-        # A target that went silent while it had ranks is their run's affair.
-        f'group by ({_TARGET}${{keepLabels}}) (up{{endpoint="otel-train"}})\n'
-        f"unless on ({_TARGET}) {HOSTS}\n"
-        f"unless on ({_TARGET}) (last_over_time({HOSTS}[1h])"
-        f" and on ({RUN}, {MACHINE}) {SILENT_HOSTS})",
+        EMPTY_TARGETS,
         "no rank has reported from it.",
-        "Read the job's log. It may hang before it calls instrument, or serve on another address.",
+        "It may hang before it calls instrument, or serve on another address.",
         "noRankSeconds",
         "runs",
         f"Target {{{{ or $labels.node $labels.instance }}}}{_POD}: ",
+        f"{{{{ if $labels.pod }}}}kubectl logs {{{{ $labels.pod }}}}{_NAMESPACE} --all-containers"
+        "{{ else }}otel-train why {{ $labels.instance }}{{ end }}",
+    ),
+    Alert(
+        "TrainNeverStarts",
+        "warning",
+        _never_starts(),
+        "its pods keep being replaced, and no rank has reported from any.",
+        "It may never leave its rendezvous, or fail before it calls instrument.",
+        board="runs",
+        subject="Job {{ or $labels.workload $labels.job }}: ",
+        command="kubectl {{ with $labels.workload }}logs job/{{ . }} --all-containers"
+        f"{{{{ else }}}}get pods{{{{ end }}}}{_NAMESPACE}",
     ),
     _rank_alert(
         "TrainAllocatorRetries",
@@ -293,7 +416,7 @@ ALERTS = (
         _drifted(),
         f"{{{{ if $labels.rank }}}}the weights of {_RANK} differ from those of its replicas"
         "{{ else }}the replicas' weights differ, and no majority shows which are right{{ end }}.",
-        "Resume from an earlier checkpoint. `otel-train why` on the logs gives the step.",
+        "Resume from an earlier checkpoint. The run's logs have the step at which they parted.",
         "confirmSeconds",
     ),
     _rank_alert(
@@ -338,12 +461,12 @@ ALERTS = (
     Alert(
         "TrainThroughputDrop",
         "warning",
-        f"1 - ({_TOKENS} / {_usual(_TOKENS, 3)} or {_usual(_STEP, 3)} / {_STEP})"
-        f" > ${{throughputDrop}}\n{_ACTIVE}\n"
+        _with_faulty_network("TrainThroughputDrop", f"{_DROP} > ${{throughputDrop}}")
+        + f"\n{_ACTIVE}\n"
         + _unless_explained_by(
             "TrainInputBound", "TrainStraggler", "TrainGpuThrottled", "TrainAllocatorRetries"
         ),
-        f"throughput is {_PERCENT} below its usual value.",
+        f"throughput is {_PERCENT} below its usual value.{_NETWORK}",
         "See on the Run board which phase has grown.",
         "persistSeconds",
     ),

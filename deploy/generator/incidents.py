@@ -5,28 +5,12 @@ Each series has a Unix time as its value.
 
 from __future__ import annotations
 
-from deploy.generator.promql import (
-    ENDING,
-    RUN,
-    START,
-    WHO,
-    WITNESSES,
-    Rules,
-    current,
-    labelled,
-    series,
-    status_is,
-    with_labels,
-)
-from deploy.generator.status import END, OPEN_END, SILENT_HOSTS
-from otel_train.core.rollups import IDLE, Status
+from deploy.generator.clocks import STARTED
+from deploy.generator.promql import ENDING, RUN, WHO, WITNESSES, Rules, current, series
 
-# Who went first, and when, in the `attempt` that began at that Unix time.
-FAILURES = "run:train_failure_timestamp_seconds:first"
 # Stalls and failures for as long as they are served, and other incidents as they are seen.
 OPEN_INCIDENTS = "run:train_incident_timestamp_seconds:open"
 NEW_INCIDENTS = "run:train_incident_timestamp_seconds:new"
-_CAUSES = "rank:train_incident_timestamp_seconds:fatal"
 _COUNTS = "rank:train_incidents_total:nonzero"
 _RISEN = "rank:train_incidents_total:risen"
 _MOST_NAMED = 3
@@ -34,7 +18,7 @@ _MOST_NAMED = 3
 
 def _named_if_few(ranks: str) -> str:
     """What many ranks have at once is the run's, and naming one of them would mislead."""
-    alike = f"{RUN}, kind, place"
+    alike = f"{RUN}, kind, place, role"
     return (
         f"(group by ({alike}, {WHO}) ({ranks})\n"
         f"  and on ({alike}) count by ({alike}) ({ranks}) <= {_MOST_NAMED}\n"
@@ -44,27 +28,8 @@ def _named_if_few(ranks: str) -> str:
 
 def of_status() -> Rules:
     info = series("incident")
-    served = _named_if_few(current(info, "kind, place"))
+    served = _named_if_few(current(info, "kind, place, role"))
     yield OPEN_INCIDENTS, f"{OPEN_INCIDENTS} and {served}\nor time() * {served}"
-
-    fatal = f'{info}{{kind!="stall"}}'
-    seen = f"timestamp({fatal}) or last_over_time({fatal}[{ENDING}]) * (time() - 120)"
-    yield _CAUSES, f"max by ({RUN}, {WHO}, kind, place) (({seen}) and on ({RUN}, {WHO}) {END})"
-
-    failed = f'bottomk by ({RUN}) (1, {OPEN_END}{{state=~"failed|lost"}})'
-    start = f"last_over_time({START}[1h])"
-    causes = f"last_over_time({_CAUSES}[6h]) >= on ({RUN}) group_left () {start}"
-    # A host that is silent while the job goes on stepping has only missed its scrapes.
-    dead = (
-        f"bottomk by ({RUN}) (1, {SILENT_HOSTS}) and on ({RUN}) {status_is(Status.RANKS_MISSING)}"
-        f" and on ({RUN}) {IDLE} > 120"
-    )
-    yield (
-        FAILURES,
-        f"({with_labels(failed, 'kind, place', causes, f'{RUN}, {WHO}')}\n"
-        f"  or {labelled(dead, 'state', 'silent')})\n"
-        f'* on ({RUN}) group_left (attempt) count_values by ({RUN}) ("attempt", floor({start}))',
-    )
 
 
 def of_trends() -> Rules:
@@ -80,7 +45,7 @@ def of_trends() -> Rules:
     before = (
         f"(last_over_time({_COUNTS}[10m] offset 1s) and"
         f" max_over_time(timestamp({_COUNTS})[10m:${{intervalSeconds}}s] offset 1s)"
-        f" > on ({RUN}) group_left () last_over_time({START}[1h]))"
+        f" > on ({RUN}) group_left () {STARTED})"
     )
     yield _RISEN, f"{_COUNTS} unless {_COUNTS} == {before}"
     yield (

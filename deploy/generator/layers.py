@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from deploy.generator.promql import RUN, RUNNING, WHO, Rules, running, series
-from deploy.generator.status import COMPLETE
+from deploy.generator.ranks import COMPLETE
 from deploy.generator.sweeps import Swept
 
 NORMS = {

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from deploy.generator.clocks import NOISE_SECONDS, OFFSET
 from deploy.generator.promql import ENDING, RUN, Rules, labelled, series
-from deploy.generator.status import COMPLETE
+from deploy.generator.ranks import COMPLETE
 from otel_train.core.records import IDLE_PHASE, STEP_PHASES
 from otel_train.core.rollups import (
     CURRENT,
@@ -100,6 +101,9 @@ def _reading() -> str:
     start = _of_lead("start_time")
     published = f"{start} + {_of_lead('phase_seconds')}"
 
+    offset = f'max by ({RUN}) ({OFFSET}{{rank="0"}} and ignoring (state) {_LEAD})'
+    clock = f"({offset} and abs({offset}) > {NOISE_SECONDS} or 0 * {start})"
+
     def counter(field: str, *matchers: str) -> str:
         """Never absent, or an earlier process's count would stand in for it."""
         return f"({_of_lead(field, *matchers)} or 0 * {start})"
@@ -109,6 +113,8 @@ def _reading() -> str:
     figures = {
         "start": start,
         "published": published,
+        # Rank 0 may come back on a host whose clock is set otherwise.
+        "clock": clock,
         "since_step": f"{published} - {_of_lead('last_step_time')}",
         "longest_step": _of_lead("max_step_seconds"),
         "steps": steps,
@@ -124,7 +130,9 @@ def _reading() -> str:
         },
     }
     # A process that has been replaced may still be served once its successor has gone.
-    is_newest = f"{start} unless {start} < {_get(_PREVIOUS, 'start')}"
+    earlier = _get(_PREVIOUS, "start")
+    is_older = f"{start} - {clock} < {earlier} - {_get(_PREVIOUS, 'clock')}"
+    is_newest = f"{start} unless ({is_older} and {start} != {earlier})"
     return f"({_figures(figures)})\nand on ({RUN}) ({is_newest})"
 
 
@@ -145,7 +153,8 @@ def _moves() -> str:
         f"{_get(_PREVIOUS, 'global_step')} + {_get(_CHANGE, 'steps')}"
         f" - {_get(_READING, 'global_step')}"
     )
-    gap = f"clamp_min({_get(_READING, 'start')} - {_get(_PREVIOUS, 'published')}, 0)"
+    ahead = _or_zero(f"{_get(_READING, 'clock')} - {_get(_PREVIOUS, 'clock')}")
+    gap = f"clamp_min({_get(_READING, 'start')} - {_get(_PREVIOUS, 'published')} - {ahead}, 0)"
     # The first step is timed as start-up, and also does the work of a usual step.
     timed, startup = _get(_READING, "timed_steps"), _get(_READING, "startup")
     usual = (

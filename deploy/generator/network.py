@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
+from deploy.generator.ends import STEPPED
 from deploy.generator.promql import (
     ENDING,
-    LAST_STEP,
     MACHINE,
-    MEMORY,
     RUN,
-    START,
     WINDOW,
     Rules,
     series,
 )
-from deploy.generator.status import COMPLETE, HOSTS
+from deploy.generator.ranks import COMPLETE, HOSTS
 from otel_train.core import network
 from otel_train.core.network import LINK_DROP, OUT_OF_ORDER, PORT_ERROR, RETRANSMISSION
 
@@ -50,12 +48,11 @@ def rules() -> Rules:
     tcp = f"({_of(RISE, RETRANSMISSION, OUT_OF_ORDER)} and on ({_KIND}) {_STANDING_OUT})"
     excess = f"({tcp} - {_usual(network.BACKGROUND)} > 0)"
     yield _SHARE, f"{excess} / on ({_KIND}) group_left () sum by ({_KIND}) {excess}"
-    step, start = (f"max_over_time({name}[{MEMORY}])" for name in (LAST_STEP, START))
     # The window has moved past a link's drop by the time that the hang pages.
     yield (
         SUSPECT,
         f"last_over_time({SUSPECT}[{ENDING}])"
-        f" > on ({RUN}) group_left () ({step} > {start} or {start})\n"
+        f" > on ({RUN}) group_left () {STEPPED}\n"
         f"or on ({RUN}) time() * ({_found()})",
     )
 

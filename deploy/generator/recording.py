@@ -2,11 +2,26 @@
 
 from __future__ import annotations
 
-from deploy.generator import incidents, layers, lifetime, memory, network, status, sweeps
+from deploy.generator import (
+    blame,
+    clocks,
+    ends,
+    hangs,
+    incidents,
+    layers,
+    lifetime,
+    memory,
+    network,
+    progress,
+    ranks,
+    status,
+    sweeps,
+)
+from deploy.generator.clocks import STARTED, TIMEKEEPERS, on_our_clock
+from deploy.generator.hangs import PAUSED
 from deploy.generator.promql import (
     ENDING,
     RUN,
-    START,
     WHO,
     WINDOW,
     WITNESSES,
@@ -18,7 +33,7 @@ from deploy.generator.promql import (
     series,
     status_is,
 )
-from deploy.generator.status import COMPLETE, PAUSED
+from deploy.generator.ranks import COMPLETE
 from deploy.generator.sweeps import Swept
 from otel_train.core import rollups
 from otel_train.core.catalogue import SECTIONS
@@ -47,7 +62,7 @@ NOT_FINITE = "run:train_loss:not_finite"
 
 # What every rank of a job has alike, so that a large job's need not all be read.
 _SHARED = (
-    *("restarts", "global_step", "target_steps", "steps", "skipped_steps", "last_step_time"),
+    *("restarts", "global_step", "target_steps", "steps", "skipped_steps"),
     *("step_seconds", "max_step_seconds", "learning_rates", "loss_scale", "grad_norm"),
     "grad_norm_max",
 )
@@ -65,16 +80,19 @@ def of_status() -> Rules:
 def of_trends() -> Rules:
     """What reads every rank, and changes over minutes."""
     yield from sweeps.sweeps(_figures())
-    for part in (status.lone_pauses, _stragglers, _throttled, incidents.of_trends):
+    for part in (hangs.lone_pauses, _stragglers, _throttled, incidents.of_trends):
         yield from part()
 
 
 def _figures() -> Rules:
-    yield from status.ranks()
+    yield from ranks.rules()
+    yield from clocks.offsets()
     yield from map(_rollup, ROLLUPS)
-    for part in (status.status, status.suspicion, incidents.of_status, _not_finite, _counts):
+    for part in (clocks.starts, ends.rules, hangs.rules, network.rules, incidents.of_status):
         yield from part()
-    for topic in (memory, layers, lifetime, network):
+    for part in (blame.rules, status.rules, progress.rules, _not_finite, _counts):
+        yield from part()
+    for topic in (memory, layers, lifetime):
         yield from topic.rules()
     yield from _shares()
 
@@ -91,11 +109,13 @@ def _rollup(entry: Rollup) -> tuple[str, str]:
     if entry.operation == "avg" and entry.field in _SAMPLED:
         return entry.name, _mean(running(name + WITNESSES))
     name += WITNESSES if entry.field in _SHARED else ""
-    ranks = running(name, by) if entry.running_only else current(name, by)
-    ranks = CURRENT if entry.field == "start_time" else ranks
+    if "timestamp" in entry.metric.name:
+        name = on_our_clock(name if _is_swept(entry) else name + TIMEKEEPERS)
+    own = running(name, by) if entry.running_only else current(name, by)
+    own = CURRENT if entry.field == "start_time" else own
     labels = f"{RUN}, {by}" if by else RUN
     whole = f" and on ({RUN}) {COMPLETE}" if entry.needs_every_rank else ""
-    rule = entry.name, f"{entry.operation} by ({labels}) ({ranks}){whole}"
+    rule = entry.name, f"{entry.operation} by ({labels}) ({own}){whole}"
     return Swept(*rule) if _is_swept(entry) else rule
 
 
@@ -141,8 +161,8 @@ def _shares() -> Rules:
     totals, spent = "run:train_phase_time_seconds_total:avg", "run:train_phase_time:increase"
     yield totals, _mean(current(series("phase_seconds") + WITNESSES, "phase"), f"{RUN}, phase")
     # A young process's totals stand in, until the first reading of it is a window old.
-    restarted = f"{START} > time() - 2 * ${{windowSeconds}}"
-    same = f"{COMPLETE} offset {WINDOW} and {START} - {START} offset {WINDOW} < 1"
+    restarted = f"{STARTED} > time() - 2 * ${{windowSeconds}}"
+    same = f"{COMPLETE} offset {WINDOW} and {STARTED} - {STARTED} offset {WINDOW} < 1"
     yield (
         spent,
         f"((clamp_min({totals} - {totals} offset {WINDOW}, 0) and on ({RUN}) ({same}))\n"
@@ -174,7 +194,7 @@ def _stragglers() -> Rules:
     # A slope, since `rate` reads low on a young series, and lower on a node scraped later.
     busy = (series(name) for name in ("busy_outside_graphs_seconds", "busy_seconds"))
     slope = running("(" + " or ".join(f"deriv({each}[{WINDOW}])" for each in busy) + ")")
-    yield BUSY, f"{slope}\nunless on ({RUN}) changes({START}[{WINDOW}]) > 0"
+    yield BUSY, f"{slope}\nunless on ({RUN}) changes({STARTED}[{WINDOW}]) > 0"
     # In a stage of two the median would be half the slower rank's, so the faster one stands in.
     stage, few = f"{RUN}, pp_rank", BUSY + '{dp_rank=~"[0-2]", tp_rank=~"[0-2]"}'
     of_two = f"min by ({stage}) ({few}) and count by ({stage}) ({few}) == 2"

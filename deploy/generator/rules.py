@@ -38,7 +38,8 @@ class _Dumper(yaml.SafeDumper):
 
 
 def _alert(alert: Alert, linked: bool) -> dict[str, Any]:
-    annotations = {"summary": alert.subject + alert.summary, "description": alert.advice}
+    description = f"{alert.advice} To learn more, run: {alert.command}"
+    annotations = {"summary": alert.subject + alert.summary, "description": description}
     if linked:  # the chart puts Grafana's address in front, or takes the link out
         annotations["dashboard_url"] = f"/d/otel-train-{alert.board}?{_VARIABLES}"
     return {

@@ -72,6 +72,7 @@ def values_schema() -> Schema:
                     )
                 ),
                 grafanaUrl=_matching("(https?://[^ {}#?]+)?"),
+                prometheusUrl=_matching("(https?://[A-Za-z0-9_.:/%~-]+)?"),
                 runbookUrl=_matching("(https?://[^ {}#]+)?"),
             ),
             dashboards=_only(enabled=_FLAG, namespace=_TEXT, labels=_TEXTS, annotations=_TEXTS),

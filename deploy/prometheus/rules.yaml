@@ -31,6 +31,8 @@ groups:
     expr: |-
       group by (namespace, run_id) (run:train_run_info:newest and on (namespace, run_id, world_size)
         count_values by (namespace, run_id) ("world_size", run:train_ranks:count{state="running"}))
+  - record: rank:train_clock_offset_seconds:current
+    expr: train_run_start_time_seconds{rank=~".{1,2}|.*00"} + sum without (phase) (train_phase_time_seconds_total{rank=~".{1,2}|.*00"}) + train_telemetry_age_seconds{rank=~".{1,2}|.*00"} - timestamp(train_telemetry_age_seconds{rank=~".{1,2}|.*00"})
   - record: run:train_run_start_time_seconds:max
     expr: |-
       max by (namespace, run_id) (rank:train_run_start_time_seconds:current)
@@ -45,14 +47,14 @@ groups:
       max by (namespace, run_id) (train_target_steps{rank=~".{1,3}|.*00"} unless rank:train_run_start_time_seconds:replaced)
   - record: run:train_last_step_timestamp_seconds:max
     expr: |-
-      max by (namespace, run_id) (train_last_step_timestamp_seconds{rank=~".{1,3}|.*00"} unless rank:train_run_start_time_seconds:not_running)
+      max by (namespace, run_id) ((train_last_step_timestamp_seconds{rank=~".{1,2}|.*00"} - (rank:train_clock_offset_seconds:current and abs(rank:train_clock_offset_seconds:current) > 2) or train_last_step_timestamp_seconds{rank=~".{1,2}|.*00"}) unless rank:train_run_start_time_seconds:not_running)
   - record: run:train_last_checkpoint_timestamp_seconds:max
     expr: |-
-      (max by (namespace, run_id) (train_last_checkpoint_timestamp_seconds{rank=~".{1,2}"} unless rank:train_run_start_time_seconds:not_running))
+      (max by (namespace, run_id) ((train_last_checkpoint_timestamp_seconds{rank=~".{1,2}"} - (rank:train_clock_offset_seconds:current and abs(rank:train_clock_offset_seconds:current) > 2) or train_last_checkpoint_timestamp_seconds{rank=~".{1,2}"}) unless rank:train_run_start_time_seconds:not_running))
       unless on (namespace, run_id) run:train_ranks:large or run:train_last_checkpoint_timestamp_seconds:max_swept and on (namespace, run_id) run:train_ranks:large
   - record: run:train_last_idle_timestamp_seconds:max
     expr: |-
-      max by (namespace, run_id) (train_last_idle_timestamp_seconds unless rank:train_run_start_time_seconds:not_running)
+      max by (namespace, run_id) ((train_last_idle_timestamp_seconds{rank=~".{1,2}|.*00"} - (rank:train_clock_offset_seconds:current and abs(rank:train_clock_offset_seconds:current) > 2) or train_last_idle_timestamp_seconds{rank=~".{1,2}|.*00"}) unless rank:train_run_start_time_seconds:not_running)
   - record: run:train_step_duration_seconds:avg
     expr: |-
       avg by (namespace, run_id) (train_step_duration_seconds{rank=~".{1,3}|.*00"} unless rank:train_run_start_time_seconds:not_running)
@@ -150,51 +152,55 @@ groups:
     expr: |-
       (avg by (namespace, run_id, name) (train_custom{rank=~".{1,2}"} unless ignoring (name) rank:train_run_start_time_seconds:not_running))
       unless on (namespace, run_id) run:train_ranks:large or run:train_custom:avg_swept and on (namespace, run_id) run:train_ranks:large
+  - record: run:train_run_start_time_seconds:measured
+    expr: |-
+      (max by (namespace, run_id) (rank:train_run_start_time_seconds:current{rank=~".{1,2}|.*00"} - ignoring (state) rank:train_clock_offset_seconds:current) > last_over_time(run:train_run_start_time_seconds:measured[1h]) + 2 or last_over_time(run:train_run_start_time_seconds:measured[1h]) or max by (namespace, run_id) (rank:train_run_start_time_seconds:current{rank=~".{1,2}|.*00"} - ignoring (state) rank:train_clock_offset_seconds:current))
+      and last_over_time(run:train_run_start_time_seconds:max[1h])
+  - record: run:train_run_start_time_seconds:latest
+    expr: run:train_run_start_time_seconds:measured or last_over_time(run:train_run_start_time_seconds:max[1h])
   - record: host:train_silence_timestamp_seconds:first
     expr: |-
       bottomk by (namespace, run_id) (10, (host:train_silence_timestamp_seconds:first unless on (namespace, run_id, host, node, pod) host:train_ranks:count or (time() * group by (namespace, run_id, host, node, pod) (last_over_time(host:train_ranks:count{state="running"}[2m])) unless on (namespace, run_id, host, node, pod) host:train_ranks:count))
-        > on (namespace, run_id) group_left () last_over_time(run:train_run_start_time_seconds:max[1h]))
+        > on (namespace, run_id) group_left () run:train_run_start_time_seconds:latest)
       unless on (namespace, run_id) run:train_ranks:complete
+  - record: run:train_last_step_timestamp_seconds:latest
+    expr: last_over_time(run:train_last_step_timestamp_seconds:max[1h]) > run:train_run_start_time_seconds:latest or run:train_run_start_time_seconds:latest
+  - record: rank:train_run_start_time_seconds:ended
+    expr: |-
+      label_replace((rank:train_run_start_time_seconds:current{state=~"failed|lost"} and on (run_id, rank, host, node, pod, dp_rank, namespace, job, instance) (train_incident_info{kind!="stall", role="effect"} or (last_over_time(train_incident_info{kind!="stall", role="effect"}[2m]) unless on (run_id, rank, host, node, pod, dp_rank, namespace, job, instance) train_incident_info)))
+        or (rank:train_run_start_time_seconds:current{state="stopped"} and on (namespace, run_id, host, node, pod) host:train_ranks:count{state=~"failed|lost"}), "role", "effect", "", "")
+      or ignoring (role) rank:train_run_start_time_seconds:current{state!="running"}
   - record: run:train_end_timestamp_seconds:first
     expr: |-
-      max by (namespace, run_id, state, rank, host, node, pod) (bottomk by (namespace, run_id, state) (1,
-        rank:train_run_start_time_seconds:current{state!="running"} * 0 + ignoring (state) group_left () (timestamp(train_telemetry_age_seconds) - train_telemetry_age_seconds or train_run_start_time_seconds{dp_rank=""} + ignoring (phase) train_phase_time_seconds_total{dp_rank="", phase="startup"})
-        and ignoring (state) train_run_state{state="running"} == 0))
-      or on (namespace, run_id, state) (max by (namespace, run_id, state, rank, host, node, pod) (bottomk by (namespace, run_id, state) (1,
-        rank:train_run_start_time_seconds:current{state!="running"} * 0 + on (namespace, run_id) group_left () last_over_time(run:train_last_step_timestamp_seconds:max[2m]) or rank:train_run_start_time_seconds:current{state!="running"}))
-        unless on (namespace, run_id, state) run:train_end_timestamp_seconds:open)
-      or on (namespace, run_id, state) max by (namespace, run_id, state, rank, host, node, pod) (bottomk by (namespace, run_id, state) (1,
+      max by (namespace, run_id, state, role, rank, host, node, pod) (bottomk by (namespace, run_id, state, role) (1,
+        rank:train_run_start_time_seconds:ended * 0 + ignoring (state, role) group_left () (timestamp(train_telemetry_age_seconds) - train_telemetry_age_seconds)
+        and ignoring (state, role) train_run_state{state="running"} == 0))
+      or on (namespace, run_id, state, role) (max by (namespace, run_id, state, role, rank, host, node, pod) (bottomk by (namespace, run_id, state, role) (1,
+        rank:train_run_start_time_seconds:ended * 0 + on (namespace, run_id) group_left () run:train_last_step_timestamp_seconds:latest))
+        unless on (namespace, run_id, state, role) run:train_end_timestamp_seconds:open)
+      or on (namespace, run_id, state, role) max by (namespace, run_id, state, role, rank, host, node, pod) (bottomk by (namespace, run_id, state, role) (1,
         label_replace(host:train_silence_timestamp_seconds:first > time() - 30 / 2 and on (namespace, pod) last_over_time(kube_pod_deletion_timestamp[2m]), "state", "stopped", "", "")))
   - record: run:train_last_step_timestamp_seconds:complete
     expr: run:train_last_step_timestamp_seconds:max and run:train_ranks:complete
   - record: run:train_end_timestamp_seconds:open
     expr: |-
-      last_over_time(run:train_end_timestamp_seconds:first[6h]) >= on (namespace, run_id) group_left () last_over_time(run:train_run_start_time_seconds:max[1h])
+      max_over_time(run:train_end_timestamp_seconds:first[6h]) >= on (namespace, run_id) group_left () run:train_run_start_time_seconds:latest
       unless on (namespace, run_id) run:train_ranks:complete
-      unless last_over_time(run:train_end_timestamp_seconds:first[6h]) + 120 < on (namespace, run_id) group_left () last_over_time(run:train_last_step_timestamp_seconds:complete[6h])
+      unless max_over_time(run:train_end_timestamp_seconds:first[6h]) + 120 < on (namespace, run_id) group_left () last_over_time(run:train_last_step_timestamp_seconds:complete[6h])
+  - record: run:train_end_timestamp_seconds:failed
+    expr: |-
+      min by (namespace, run_id) (run:train_end_timestamp_seconds:open{state=~"failed|lost"})
   - record: run:train_phase_active:paused
     expr: |-
       group by (namespace, run_id, phase) (train_phase_active{phase=~"startup|eval|generate|checkpoint|idle", rank=~".{1,3}|.*00"} == 1 unless ignoring (phase) rank:train_run_start_time_seconds:not_running or run:train_phase_active:alone > on (namespace, run_id) group_left () run:train_last_step_timestamp_seconds:max)
   - record: run:train_idle_seconds:current
     expr: |-
-      clamp_min(time() - (run:train_last_step_timestamp_seconds:max > run:train_last_idle_timestamp_seconds:max or run:train_last_idle_timestamp_seconds:max or run:train_last_step_timestamp_seconds:max or run:train_run_start_time_seconds:max), 0) and on (namespace, run_id) run:train_ranks:count{state="running"}
-  - record: run:train_status:code
+      clamp_min(time() - (run:train_last_step_timestamp_seconds:max > run:train_last_idle_timestamp_seconds:max or run:train_last_idle_timestamp_seconds:max or run:train_last_step_timestamp_seconds:max or run:train_run_start_time_seconds:latest), 0) and on (namespace, run_id) run:train_ranks:count{state="running"}
+  - record: run:train_idle_seconds:hung
     expr: |-
-      7 * group by (namespace, run_id) (run:train_end_timestamp_seconds:open{state=~"failed|lost"})
-      or 6 * group by (namespace, run_id) (run:train_run_info:newest and on (namespace, run_id) run:train_last_step_timestamp_seconds:max unless on (namespace, run_id) run:train_ranks:complete unless on (namespace, run_id) run:train_end_timestamp_seconds:open{state="finished"})
-      or 5 * group by (namespace, run_id) ((run:train_idle_seconds:current > 1800 or (run:train_idle_seconds:current > 300 unless on (namespace, run_id) max_over_time(run:train_phase_active:paused[300s])))
-          unless run:train_idle_seconds:current < 3 * run:train_step_max_duration_seconds:max
-          unless run:train_global_step:max == run:train_target_steps:max)
-      or 2 * group by (namespace, run_id) (run:train_phase_active:paused{phase="startup"})
-      or 4 * group by (namespace, run_id) (run:train_phase_active:paused)
-      or 3 * group by (namespace, run_id) (run:train_ranks:count{state="running"})
-      or 1 * group by (namespace, run_id) (run:train_end_timestamp_seconds:open{state="stopped"})
-      or 0 * group by (namespace, run_id) (run:train_end_timestamp_seconds:open{state="finished"})
-      or 8 * group by (namespace, run_id) (last_over_time(run:train_run_start_time_seconds:max[1h]))
-  - record: run:train_eta_seconds:estimate
-    expr: |-
-      clamp_min(run:train_target_steps:max - run:train_global_step:max, 0) * run:train_step_duration_seconds:avg
-      and run:train_status:code >= 3 <= 4
+      (run:train_idle_seconds:current > 1800 or (run:train_idle_seconds:current > 300 unless on (namespace, run_id) max_over_time(run:train_phase_active:paused[300s])))
+      unless run:train_idle_seconds:current < 3 * run:train_step_max_duration_seconds:max
+      unless run:train_global_step:max == run:train_target_steps:max
   - record: rank:train_collectives_total:overdue
     expr: |-
       ((train_collectives_total{rank=~".{1,2}"} and on (namespace, run_id) run:train_idle_seconds:current > 300 / 2) unless rank:train_run_start_time_seconds:not_running)
@@ -205,29 +211,111 @@ groups:
         or label_replace(8 * ((train_telemetry_age_seconds{rank=~".{1,2}"} and on (namespace, run_id) run:train_idle_seconds:current > 300 / 2) > bool 5 and on (run_id, rank, host, node, pod, dp_rank, namespace, job, instance) train_run_info{rank=~".{1,2}", device="cpu"}), "sign", "silent_on_cpu", "", "")
         or label_replace(4 * ((irate(train_busy_time_seconds_total{rank=~".{1,2}"}[300s]) and on (namespace, run_id) run:train_idle_seconds:current > 300 / 2) > bool 0.5), "sign", "working", "", "")
         or label_replace(2 * (rank:train_collectives_total:overdue == bool on (namespace, run_id, pp_rank) group_left () (min by (namespace, run_id, pp_rank) (rank:train_collectives_total:overdue) < max by (namespace, run_id, pp_rank) (rank:train_collectives_total:overdue))), "sign", "behind", "", "")
-        or label_replace(2 * ((rank:train_run_start_time_seconds:current{state="running", dp_rank=""} and on (namespace, run_id) run:train_idle_seconds:current > 300 / 2) * 0 + on (namespace, run_id) group_left () (run:train_run_info:newest{dp_size!=""} or on (namespace, run_id) 0 * run:train_idle_seconds:current)), "sign", "early", "", "")) unless ignoring (sign, state) rank:train_run_start_time_seconds:not_running))
+        or label_replace(2 * ((rank:train_run_start_time_seconds:current{state="running", dp_rank=""} and on (namespace, run_id) run:train_idle_seconds:current > 300 / 2) * 0 + on (namespace, run_id) group_left () (group by (namespace, run_id) (rank:train_run_start_time_seconds:current{state="running", dp_rank!="", rank=~".{1,2}|.*00"}) or 0 * run:train_idle_seconds:current)), "sign", "early", "", "")) unless ignoring (sign, state) rank:train_run_start_time_seconds:not_running))
       unless on (namespace, run_id) run:train_ranks:large or rank:train_stall:signs_swept and on (namespace, run_id) run:train_ranks:large
   - record: rank:train_stall:suspicion
     expr: |-
       sum by (namespace, run_id, rank, host, node, pod) (rank:train_stall:signs unless (rank:train_stall:signs{sign="working"} and on (namespace, run_id) rank:train_stall:signs{sign="silent"} > 0
         and on (namespace, run_id) avg by (namespace, run_id) (rank:train_stall:signs{sign="working"} > bool 0) > 0.5))
+  - record: run:train_stall:culprit
+    expr: |-
+      time() * group by (namespace, run_id, rank, host, node, pod) ((run:train_stall:culprit and on (namespace, run_id) run:train_idle_seconds:hung offset 1s and on (namespace, run_id) run:train_idle_seconds:hung)
+        or on (namespace, run_id) topk by (namespace, run_id) (1, (rank:train_stall:suspicion > on (namespace, run_id) group_left () min by (namespace, run_id) (rank:train_stall:suspicion)
+        or (rank:train_stall:suspicion and on (namespace, run_id) run:train_run_info:newest{world_size="1"}))
+        and (rank:train_stall:suspicion >= 4 or (rank:train_stall:suspicion and on (namespace, run_id) run:train_ranks:complete))
+        unless on (namespace, run_id, rank, host, node, pod) train_incident_info{kind="stall", role="effect"}))
+      unless on (namespace, run_id) run:train_end_timestamp_seconds:failed
+  - record: host:train_host_network_errors:increase
+    expr: |-
+      sum by (namespace, run_id, host, node, pod, kind) (increase(train_host_network_errors_total[300s]))
+  - record: run:train_host_network_errors:usual
+    expr: |-
+      quantile by (namespace, run_id, kind) (0.5, host:train_host_network_errors:increase unless topk by (namespace, run_id, kind) (3, host:train_host_network_errors:increase))
+      or min by (namespace, run_id, kind) (host:train_host_network_errors:increase)
+  - record: host:train_host_network_errors:high
+    expr: |-
+      (host:train_host_network_errors:increase{kind=~"infiniband_error"} >= 100 or host:train_host_network_errors:increase{kind=~"tcp_retransmission"} >= 100 or host:train_host_network_errors:increase{kind=~"tcp_out_of_order"} >= 30) >= on (namespace, run_id, kind) group_left () 10 * run:train_host_network_errors:usual
+      or host:train_host_network_errors:increase{kind=~"infiniband_link_drop"} > 0
+  - record: host:train_host_network_errors:share
+    expr: |-
+      ((host:train_host_network_errors:increase{kind=~"tcp_retransmission|tcp_out_of_order"} and on (namespace, run_id, kind) host:train_host_network_errors:high) - on (namespace, run_id, kind) group_left () 2 * run:train_host_network_errors:usual > 0) / on (namespace, run_id, kind) group_left () sum by (namespace, run_id, kind) ((host:train_host_network_errors:increase{kind=~"tcp_retransmission|tcp_out_of_order"} and on (namespace, run_id, kind) host:train_host_network_errors:high) - on (namespace, run_id, kind) group_left () 2 * run:train_host_network_errors:usual > 0)
+  - record: run:train_host_network_errors:suspect
+    expr: |-
+      last_over_time(run:train_host_network_errors:suspect[2m]) > on (namespace, run_id) group_left () run:train_last_step_timestamp_seconds:latest
+      or on (namespace, run_id) time() * (group by (namespace, run_id, host, node, pod) (host:train_host_network_errors:high{kind=~"infiniband_link_drop"}) and on (namespace, run_id) count by (namespace, run_id) (host:train_host_network_errors:high{kind=~"infiniband_link_drop"}) == 1
+      or group by (namespace, run_id, host, node, pod) (host:train_host_network_errors:high{kind=~"infiniband_error"}) and on (namespace, run_id) count by (namespace, run_id) (host:train_host_network_errors:high{kind=~"infiniband_error"}) == 1 unless on (namespace, run_id) host:train_host_network_errors:high{kind=~"infiniband_link_drop"}
+      or group by (namespace, run_id, host, node, pod) (sum by (namespace, run_id, host, node, pod) (host:train_host_network_errors:share) > on (namespace, run_id) group_left () max by (namespace, run_id) (sum by (namespace, run_id, host, node, pod) (host:train_host_network_errors:share)) - 0.25) and on (namespace, run_id) count by (namespace, run_id) (sum by (namespace, run_id, host, node, pod) (host:train_host_network_errors:share) > on (namespace, run_id) group_left () max by (namespace, run_id) (sum by (namespace, run_id, host, node, pod) (host:train_host_network_errors:share)) - 0.25) == 1
+        and count by (namespace, run_id, host, node, pod) (host:train_host_network_errors:share >= 0.3) == 2
+        and sum by (namespace, run_id, host, node, pod) (host:train_host_network_errors:share) <= 1.4
+        and on (namespace, run_id) run:train_ranks:complete unless on (namespace, run_id) (host:train_host_network_errors:high{kind=~"infiniband_link_drop"} or host:train_host_network_errors:high{kind=~"infiniband_error"} or host:train_ranks:count unless on (namespace, run_id, host, node, pod) host:train_host_network_errors:increase{kind=~"tcp_retransmission"}))
   - record: run:train_incident_timestamp_seconds:open
     expr: |-
-      run:train_incident_timestamp_seconds:open and (group by (namespace, run_id, kind, place, rank, host, node, pod) (train_incident_info unless ignoring (kind, place) rank:train_run_start_time_seconds:replaced)
-        and on (namespace, run_id, kind, place) count by (namespace, run_id, kind, place) (train_incident_info unless ignoring (kind, place) rank:train_run_start_time_seconds:replaced) <= 3
-        or on (namespace, run_id, kind, place) group by (namespace, run_id, kind, place) (train_incident_info unless ignoring (kind, place) rank:train_run_start_time_seconds:replaced))
-      or time() * (group by (namespace, run_id, kind, place, rank, host, node, pod) (train_incident_info unless ignoring (kind, place) rank:train_run_start_time_seconds:replaced)
-        and on (namespace, run_id, kind, place) count by (namespace, run_id, kind, place) (train_incident_info unless ignoring (kind, place) rank:train_run_start_time_seconds:replaced) <= 3
-        or on (namespace, run_id, kind, place) group by (namespace, run_id, kind, place) (train_incident_info unless ignoring (kind, place) rank:train_run_start_time_seconds:replaced))
+      run:train_incident_timestamp_seconds:open and (group by (namespace, run_id, kind, place, role, rank, host, node, pod) (train_incident_info unless ignoring (kind, place, role) rank:train_run_start_time_seconds:replaced)
+        and on (namespace, run_id, kind, place, role) count by (namespace, run_id, kind, place, role) (train_incident_info unless ignoring (kind, place, role) rank:train_run_start_time_seconds:replaced) <= 3
+        or on (namespace, run_id, kind, place, role) group by (namespace, run_id, kind, place, role) (train_incident_info unless ignoring (kind, place, role) rank:train_run_start_time_seconds:replaced))
+      or time() * (group by (namespace, run_id, kind, place, role, rank, host, node, pod) (train_incident_info unless ignoring (kind, place, role) rank:train_run_start_time_seconds:replaced)
+        and on (namespace, run_id, kind, place, role) count by (namespace, run_id, kind, place, role) (train_incident_info unless ignoring (kind, place, role) rank:train_run_start_time_seconds:replaced) <= 3
+        or on (namespace, run_id, kind, place, role) group by (namespace, run_id, kind, place, role) (train_incident_info unless ignoring (kind, place, role) rank:train_run_start_time_seconds:replaced))
   - record: rank:train_incident_timestamp_seconds:fatal
     expr: |-
       max by (namespace, run_id, rank, host, node, pod, kind, place) ((timestamp(train_incident_info{kind!="stall"}) or last_over_time(train_incident_info{kind!="stall"}[2m]) * (time() - 120)) and on (namespace, run_id, rank, host, node, pod) run:train_end_timestamp_seconds:first)
+  - record: host:train_silence_timestamp_seconds:since_last_step
+    expr: |-
+      host:train_silence_timestamp_seconds:first >= on (namespace, run_id) group_left () run:train_last_step_timestamp_seconds:latest
+  - record: run:train_failure_timestamp_seconds:own
+    expr: |-
+      (((run:train_end_timestamp_seconds:open{state=~"failed|lost", role=""}) and bottomk by (namespace, run_id) (1, ((run:train_end_timestamp_seconds:open{state=~"failed|lost", role=""}) and on (namespace, run_id, rank, host, node, pod) run:train_failure_timestamp_seconds:own) - 1 or (run:train_end_timestamp_seconds:open{state=~"failed|lost", role=""}))) * on (namespace, run_id, rank, host, node, pod) group_left (kind, place) group by (namespace, run_id, rank, host, node, pod, kind, place) (topk by (namespace, run_id, rank, host, node, pod) (1, last_over_time(rank:train_incident_timestamp_seconds:fatal[6h]) >= on (namespace, run_id) group_left () run:train_run_start_time_seconds:latest))
+      or on (namespace, run_id, rank, host, node, pod) ((run:train_end_timestamp_seconds:open{state=~"failed|lost", role=""}) and bottomk by (namespace, run_id) (1, ((run:train_end_timestamp_seconds:open{state=~"failed|lost", role=""}) and on (namespace, run_id, rank, host, node, pod) run:train_failure_timestamp_seconds:own) - 1 or (run:train_end_timestamp_seconds:open{state=~"failed|lost", role=""}))))
   - record: run:train_failure_timestamp_seconds:first
     expr: |-
-      (((bottomk by (namespace, run_id) (1, run:train_end_timestamp_seconds:open{state=~"failed|lost"})) * on (namespace, run_id, rank, host, node, pod) group_left (kind, place) group by (namespace, run_id, rank, host, node, pod, kind, place) (topk by (namespace, run_id, rank, host, node, pod) (1, last_over_time(rank:train_incident_timestamp_seconds:fatal[6h]) >= on (namespace, run_id) group_left () last_over_time(run:train_run_start_time_seconds:max[1h])))
-      or on (namespace, run_id, rank, host, node, pod) (bottomk by (namespace, run_id) (1, run:train_end_timestamp_seconds:open{state=~"failed|lost"})))
-        or label_replace(bottomk by (namespace, run_id) (1, host:train_silence_timestamp_seconds:first) and on (namespace, run_id) run:train_status:code == 6 and on (namespace, run_id) run:train_idle_seconds:current > 120, "state", "silent", "", ""))
-      * on (namespace, run_id) group_left (attempt) count_values by (namespace, run_id) ("attempt", floor(last_over_time(run:train_run_start_time_seconds:max[1h])))
+      max without (attempt) ((run:train_failure_timestamp_seconds:own{state="failed"})
+        or on (namespace, run_id) (label_replace(group by (namespace, run_id, rank, host, node, pod) ((run:train_failure_timestamp_seconds:first{state="silent"} and on (namespace, run_id, host, node, pod) (host:train_silence_timestamp_seconds:since_last_step unless on (namespace, run_id, host, node, pod) run:train_end_timestamp_seconds:open))
+          or on (namespace, run_id) (bottomk by (namespace, run_id) (1, (host:train_silence_timestamp_seconds:since_last_step unless on (namespace, run_id, host, node, pod) run:train_end_timestamp_seconds:open)) < time() - 300 / 2 and on (namespace, run_id) run:train_idle_seconds:hung unless on (namespace, run_id) (run:train_stall:culprit or run:train_status:code == 5) unless on (namespace, run_id) run:train_end_timestamp_seconds:open)
+          or on (namespace, run_id) ((host:train_silence_timestamp_seconds:since_last_step unless on (namespace, run_id, host, node, pod) run:train_end_timestamp_seconds:open) < on (namespace, run_id) group_left () (run:train_end_timestamp_seconds:failed + 120 or min by (namespace, run_id) (run:train_end_timestamp_seconds:open{state="stopped"})) < time() - 1.5 * 30 and on (namespace, run_id) count by (namespace, run_id) ((host:train_silence_timestamp_seconds:since_last_step unless on (namespace, run_id, host, node, pod) run:train_end_timestamp_seconds:open) < on (namespace, run_id) group_left () (run:train_end_timestamp_seconds:failed + 120 or min by (namespace, run_id) (run:train_end_timestamp_seconds:open{state="stopped"}))) == 1)) * on (namespace, run_id) group_left () run:train_last_step_timestamp_seconds:latest, "state", "silent", "", ""))
+        or on (namespace, run_id) (label_replace(group by (namespace, run_id, rank, host, node, pod, place) (((run:train_failure_timestamp_seconds:first{state="stuck"} >= on (namespace, run_id) group_left () run:train_run_start_time_seconds:latest) or on (namespace, run_id) (((topk by (namespace, run_id) (1, last_over_time(run:train_stall:culprit[2m]) > on (namespace, run_id) group_left () run:train_last_step_timestamp_seconds:latest)) or on (namespace, run_id) (group by (namespace, run_id, rank, host, node, pod) ((last_over_time(run:train_incident_timestamp_seconds:open{kind="stall", role="cause"}[2m]) > on (namespace, run_id) group_left () run:train_last_step_timestamp_seconds:latest < on (namespace, run_id) group_left () run:train_end_timestamp_seconds:failed + 30)) and on (namespace, run_id) count by (namespace, run_id) (group by (namespace, run_id, rank, host, node, pod) ((last_over_time(run:train_incident_timestamp_seconds:open{kind="stall", role="cause"}[2m]) > on (namespace, run_id) group_left () run:train_last_step_timestamp_seconds:latest < on (namespace, run_id) group_left () run:train_end_timestamp_seconds:failed + 30))) == 1 unless run:train_run_start_time_seconds:latest)) * on (namespace, run_id, rank, host, node, pod) group_left (place) group by (namespace, run_id, rank, host, node, pod, place) (topk by (namespace, run_id, rank, host, node, pod) (1, (last_over_time(run:train_incident_timestamp_seconds:open{kind="stall", role="cause"}[2m]) > on (namespace, run_id) group_left () run:train_last_step_timestamp_seconds:latest < on (namespace, run_id) group_left () run:train_end_timestamp_seconds:failed + 30)))
+      or on (namespace, run_id, rank, host, node, pod) ((topk by (namespace, run_id) (1, last_over_time(run:train_stall:culprit[2m]) > on (namespace, run_id) group_left () run:train_last_step_timestamp_seconds:latest)) or on (namespace, run_id) (group by (namespace, run_id, rank, host, node, pod) ((last_over_time(run:train_incident_timestamp_seconds:open{kind="stall", role="cause"}[2m]) > on (namespace, run_id) group_left () run:train_last_step_timestamp_seconds:latest < on (namespace, run_id) group_left () run:train_end_timestamp_seconds:failed + 30)) and on (namespace, run_id) count by (namespace, run_id) (group by (namespace, run_id, rank, host, node, pod) ((last_over_time(run:train_incident_timestamp_seconds:open{kind="stall", role="cause"}[2m]) > on (namespace, run_id) group_left () run:train_last_step_timestamp_seconds:latest < on (namespace, run_id) group_left () run:train_end_timestamp_seconds:failed + 30))) == 1 unless run:train_run_start_time_seconds:latest)))) and on (namespace, run_id) run:train_end_timestamp_seconds:failed) * on (namespace, run_id) group_left () run:train_last_step_timestamp_seconds:latest, "state", "stuck", "", ""))
+        or on (namespace, run_id) (run:train_failure_timestamp_seconds:own unless on (namespace, run_id) host:train_silence_timestamp_seconds:since_last_step >= time() - 1.5 * 30)
+        or on (namespace, run_id) ((run:train_end_timestamp_seconds:open{state=~"stopped|finished", role=""} < on (namespace, run_id) group_left () run:train_end_timestamp_seconds:failed + 1
+          or (run:train_end_timestamp_seconds:open{state="stopped"} and on (namespace, run_id) run:train_idle_seconds:hung unless on (namespace, run_id) run:train_stall:culprit)) and bottomk by (namespace, run_id) (1, ((run:train_end_timestamp_seconds:open{state=~"stopped|finished", role=""} < on (namespace, run_id) group_left () run:train_end_timestamp_seconds:failed + 1
+          or (run:train_end_timestamp_seconds:open{state="stopped"} and on (namespace, run_id) run:train_idle_seconds:hung unless on (namespace, run_id) run:train_stall:culprit)) and on (namespace, run_id, rank, host, node, pod) run:train_failure_timestamp_seconds:first) - 1 or (run:train_end_timestamp_seconds:open{state=~"stopped|finished", role=""} < on (namespace, run_id) group_left () run:train_end_timestamp_seconds:failed + 1
+          or (run:train_end_timestamp_seconds:open{state="stopped"} and on (namespace, run_id) run:train_idle_seconds:hung unless on (namespace, run_id) run:train_stall:culprit))) unless on (namespace, run_id) host:train_silence_timestamp_seconds:since_last_step >= time() - 1.5 * 30)
+        or on (namespace, run_id) (((label_replace(run:train_end_timestamp_seconds:failed < time() - 3 * 30, "state", "unknown", "", "")) * on (namespace, run_id) group_left (host, node, pod) group by (namespace, run_id, host, node, pod) (topk by (namespace, run_id) (1, run:train_host_network_errors:suspect))
+      or on (namespace, run_id) (label_replace(run:train_end_timestamp_seconds:failed < time() - 3 * 30, "state", "unknown", "", ""))) unless on (namespace, run_id) host:train_silence_timestamp_seconds:since_last_step >= time() - 1.5 * 30))
+      * on (namespace, run_id) group_left (attempt) count_values by (namespace, run_id) ("attempt", floor(run:train_run_start_time_seconds:latest))
+  - record: run:train_status:code
+    expr: |-
+      6 * group by (namespace, run_id) (run:train_failure_timestamp_seconds:first{state="silent"} unless on (namespace, run_id) (run:train_end_timestamp_seconds:open{state="stopped"} unless on (namespace, run_id) (run:train_end_timestamp_seconds:failed or run:train_idle_seconds:hung)))
+      or 7 * group by (namespace, run_id) (run:train_end_timestamp_seconds:failed)
+      or 6 * group by (namespace, run_id) (run:train_failure_timestamp_seconds:first{state="stopped"})
+      or 6 * group by (namespace, run_id) (run:train_idle_seconds:hung and on (namespace, run_id) run:train_run_info:newest unless run:train_last_step_timestamp_seconds:max unless run:train_ranks:complete unless on (namespace, run_id) (run:train_stall:culprit or run:train_end_timestamp_seconds:open{state="finished"}))
+      or 5 * group by (namespace, run_id) (run:train_idle_seconds:hung)
+      or 2 * group by (namespace, run_id) (run:train_phase_active:paused{phase="startup"})
+      or 4 * group by (namespace, run_id) (run:train_phase_active:paused)
+      or 3 * group by (namespace, run_id) (run:train_ranks:count{state="running"})
+      or 1 * group by (namespace, run_id) (run:train_end_timestamp_seconds:open{state="stopped"})
+      or 0 * group by (namespace, run_id) (run:train_end_timestamp_seconds:open{state="finished"})
+      or 8 * group by (namespace, run_id) (run:train_run_start_time_seconds:latest)
+  - record: run:train_eta_seconds:estimate
+    expr: |-
+      clamp_min(run:train_target_steps:max - run:train_global_step:max, 0) * run:train_step_duration_seconds:avg
+      and run:train_status:code >= 3 <= 4
+  - record: run:train_global_step:rose_at
+    expr: |-
+      (last_over_time(run:train_global_step:rose_at[1h]) and (run:train_global_step:max or 0 * run:train_run_start_time_seconds:latest) <= last_over_time(run:train_global_step:highest[1h]) unless run:train_status:code == 0)
+      or 0 * (run:train_global_step:max or 0 * run:train_run_start_time_seconds:latest) + time()
+  - record: run:train_global_step:highest
+    expr: (run:train_status:code == 0) - 1 or last_over_time(run:train_global_step:highest[1h]) > (run:train_global_step:max or 0 * run:train_run_start_time_seconds:latest) or (run:train_global_step:max or 0 * run:train_run_start_time_seconds:latest)
+  - record: run:train_run_start_time_seconds:first_retry
+    expr: last_over_time(run:train_run_start_time_seconds:first_retry[1h]) > run:train_global_step:rose_at or run:train_run_start_time_seconds:latest > run:train_global_step:rose_at
+  - record: instance:train_ranks:none
+    expr: |-
+      group by (namespace, job, instance, node, pod, workload) (up{endpoint="otel-train"})
+      unless on (namespace, job, instance, node, pod) host:train_ranks:count
+      unless on (namespace, job, instance, node, pod) (last_over_time(host:train_ranks:count[1h]) and on (namespace, run_id, host, node, pod) host:train_silence_timestamp_seconds:first)
+  - record: workload:train_ranks:none_since
+    expr: |-
+      time() * group by (namespace, job, workload) (up{endpoint="otel-train"} and on (namespace, job, instance, node, pod) host:train_ranks:count)
+      or (last_over_time(workload:train_ranks:none_since[300s]) and group by (namespace, job, workload) (instance:train_ranks:none{pod!=""})) or time() * group by (namespace, job, workload) (instance:train_ranks:none{pod!=""})
   - record: rank:train_finite_steps:count
     expr: train_steps_total - (train_nonfinite_steps_total > 0) unless rank:train_run_start_time_seconds:not_running
   - record: run:train_loss:not_finite
@@ -304,6 +392,7 @@ groups:
     expr: |-
       (label_replace(sum by (namespace, run_id) (train_run_start_time_seconds{rank="0"} and ignoring (state, phase) rank:train_run_start_time_seconds:current{rank="0"}), "of", "start", "", "")
       or label_replace(sum by (namespace, run_id) (train_run_start_time_seconds{rank="0"} and ignoring (state, phase) rank:train_run_start_time_seconds:current{rank="0"}) + sum by (namespace, run_id) (train_phase_time_seconds_total{rank="0"} and ignoring (state, phase) rank:train_run_start_time_seconds:current{rank="0"}), "of", "published", "", "")
+      or label_replace((max by (namespace, run_id) (rank:train_clock_offset_seconds:current{rank="0"} and ignoring (state) rank:train_run_start_time_seconds:current{rank="0"}) and abs(max by (namespace, run_id) (rank:train_clock_offset_seconds:current{rank="0"} and ignoring (state) rank:train_run_start_time_seconds:current{rank="0"})) > 2 or 0 * sum by (namespace, run_id) (train_run_start_time_seconds{rank="0"} and ignoring (state, phase) rank:train_run_start_time_seconds:current{rank="0"})), "of", "clock", "", "")
       or label_replace(sum by (namespace, run_id) (train_run_start_time_seconds{rank="0"} and ignoring (state, phase) rank:train_run_start_time_seconds:current{rank="0"}) + sum by (namespace, run_id) (train_phase_time_seconds_total{rank="0"} and ignoring (state, phase) rank:train_run_start_time_seconds:current{rank="0"}) - sum by (namespace, run_id) (train_last_step_timestamp_seconds{rank="0"} and ignoring (state, phase) rank:train_run_start_time_seconds:current{rank="0"}), "of", "since_step", "", "")
       or label_replace(sum by (namespace, run_id) (train_step_max_duration_seconds{rank="0"} and ignoring (state, phase) rank:train_run_start_time_seconds:current{rank="0"}), "of", "longest_step", "", "")
       or label_replace((sum by (namespace, run_id) (train_steps_total{rank="0"} and ignoring (state, phase) rank:train_run_start_time_seconds:current{rank="0"}) or 0 * sum by (namespace, run_id) (train_run_start_time_seconds{rank="0"} and ignoring (state, phase) rank:train_run_start_time_seconds:current{rank="0"})), "of", "steps", "", "")
@@ -315,7 +404,7 @@ groups:
       or label_replace((sum by (namespace, run_id) (train_phase_time_seconds_total{rank="0", phase=~"checkpoint"} and ignoring (state, phase) rank:train_run_start_time_seconds:current{rank="0"}) or 0 * sum by (namespace, run_id) (train_run_start_time_seconds{rank="0"} and ignoring (state, phase) rank:train_run_start_time_seconds:current{rank="0"})), "of", "checkpoint", "", "")
       or label_replace((sum by (namespace, run_id) (train_phase_time_seconds_total{rank="0", phase=~"eval|generate"} and ignoring (state, phase) rank:train_run_start_time_seconds:current{rank="0"}) or 0 * sum by (namespace, run_id) (train_run_start_time_seconds{rank="0"} and ignoring (state, phase) rank:train_run_start_time_seconds:current{rank="0"})), "of", "eval", "", "")
       or label_replace((sum by (namespace, run_id) (train_phase_time_seconds_total{rank="0", phase=~"idle"} and ignoring (state, phase) rank:train_run_start_time_seconds:current{rank="0"}) or 0 * sum by (namespace, run_id) (train_run_start_time_seconds{rank="0"} and ignoring (state, phase) rank:train_run_start_time_seconds:current{rank="0"})), "of", "downtime", "", ""))
-      and on (namespace, run_id) (sum by (namespace, run_id) (train_run_start_time_seconds{rank="0"} and ignoring (state, phase) rank:train_run_start_time_seconds:current{rank="0"}) unless sum by (namespace, run_id) (train_run_start_time_seconds{rank="0"} and ignoring (state, phase) rank:train_run_start_time_seconds:current{rank="0"}) < sum by (namespace, run_id) (run:train_lifetime:previous{of=~"start"}))
+      and on (namespace, run_id) (sum by (namespace, run_id) (train_run_start_time_seconds{rank="0"} and ignoring (state, phase) rank:train_run_start_time_seconds:current{rank="0"}) unless (sum by (namespace, run_id) (train_run_start_time_seconds{rank="0"} and ignoring (state, phase) rank:train_run_start_time_seconds:current{rank="0"}) - (max by (namespace, run_id) (rank:train_clock_offset_seconds:current{rank="0"} and ignoring (state) rank:train_run_start_time_seconds:current{rank="0"}) and abs(max by (namespace, run_id) (rank:train_clock_offset_seconds:current{rank="0"} and ignoring (state) rank:train_run_start_time_seconds:current{rank="0"})) > 2 or 0 * sum by (namespace, run_id) (train_run_start_time_seconds{rank="0"} and ignoring (state, phase) rank:train_run_start_time_seconds:current{rank="0"})) < sum by (namespace, run_id) (run:train_lifetime:previous{of=~"start"}) - sum by (namespace, run_id) (run:train_lifetime:previous{of=~"clock"}) and sum by (namespace, run_id) (train_run_start_time_seconds{rank="0"} and ignoring (state, phase) rank:train_run_start_time_seconds:current{rank="0"}) != sum by (namespace, run_id) (run:train_lifetime:previous{of=~"start"})))
   - record: run:train_lifetime:change
     expr: |-
       run:train_lifetime:reading{of=~"steps|timed_steps|kept|startup|checkpoint|eval|downtime"} - (run:train_lifetime:previous and on (namespace, run_id) (sum by (namespace, run_id) (run:train_lifetime:reading{of=~"start"}) == sum by (namespace, run_id) (run:train_lifetime:previous{of=~"start"})))
@@ -330,7 +419,7 @@ groups:
       or label_replace((run:train_lifetime:open > 10 > 3 * sum by (namespace, run_id) (run:train_lifetime:reading{of=~"longest_step"}) or 0 * sum by (namespace, run_id) (run:train_lifetime:reading{of=~"start"})), "of", "stall", "", "")
       or label_replace((run:train_lifetime:open > 10 > 3 * sum by (namespace, run_id) (run:train_lifetime:reading{of=~"longest_step"}) or 0 * sum by (namespace, run_id) (run:train_lifetime:reading{of=~"start"})) - (sum by (namespace, run_id) (run:train_lifetime:previous{of=~"stall"}) and (sum by (namespace, run_id) (run:train_lifetime:reading{of=~"start"}) == sum by (namespace, run_id) (run:train_lifetime:previous{of=~"start"})) unless (sum by (namespace, run_id) (run:train_lifetime:change{of=~"steps"}) > 0) or 0 * sum by (namespace, run_id) (run:train_lifetime:reading{of=~"start"})), "of", "new_stall", "", "")
       or label_replace((sum by (namespace, run_id) (run:train_lifetime:previous{of=~"open"}) - sum by (namespace, run_id) (run:train_lifetime:previous{of=~"stall"})) unless (sum by (namespace, run_id) (run:train_lifetime:reading{of=~"start"}) == sum by (namespace, run_id) (run:train_lifetime:previous{of=~"start"})), "of", "cut_short", "", "")
-      or label_replace(clamp_min(sum by (namespace, run_id) (run:train_lifetime:reading{of=~"start"}) - sum by (namespace, run_id) (run:train_lifetime:previous{of=~"published"}), 0) unless (sum by (namespace, run_id) (run:train_lifetime:reading{of=~"start"}) == sum by (namespace, run_id) (run:train_lifetime:previous{of=~"start"})), "of", "gap", "", "")
+      or label_replace(clamp_min(sum by (namespace, run_id) (run:train_lifetime:reading{of=~"start"}) - sum by (namespace, run_id) (run:train_lifetime:previous{of=~"published"}) - (sum by (namespace, run_id) (run:train_lifetime:reading{of=~"clock"}) - sum by (namespace, run_id) (run:train_lifetime:previous{of=~"clock"}) or 0 * sum by (namespace, run_id) (run:train_lifetime:reading{of=~"start"})), 0) unless (sum by (namespace, run_id) (run:train_lifetime:reading{of=~"start"}) == sum by (namespace, run_id) (run:train_lifetime:previous{of=~"start"})), "of", "gap", "", "")
       or label_replace(clamp((sum by (namespace, run_id) (run:train_lifetime:previous{of=~"global_step"}) + sum by (namespace, run_id) (run:train_lifetime:change{of=~"steps"}) - sum by (namespace, run_id) (run:train_lifetime:reading{of=~"global_step"})) / (sum by (namespace, run_id) (run:train_lifetime:previous{of=~"kept_steps"}) > 0), 0, 1) and (sum by (namespace, run_id) (run:train_lifetime:change{of=~"steps"}) > 0), "of", "undone", "", "")
   - record: run:train_lifetime_seconds:sum
     expr: |-
@@ -370,36 +459,13 @@ groups:
     expr: |-
       last_over_time(run:train_lifetime:state[2m])
       unless on (namespace, run_id) (run:train_lifetime:state and on (namespace, run_id) last_over_time(run:train_lifetime:archive[1h]))
-  - record: host:train_host_network_errors:increase
-    expr: |-
-      sum by (namespace, run_id, host, node, pod, kind) (increase(train_host_network_errors_total[300s]))
-  - record: run:train_host_network_errors:usual
-    expr: |-
-      quantile by (namespace, run_id, kind) (0.5, host:train_host_network_errors:increase unless topk by (namespace, run_id, kind) (3, host:train_host_network_errors:increase))
-      or min by (namespace, run_id, kind) (host:train_host_network_errors:increase)
-  - record: host:train_host_network_errors:high
-    expr: |-
-      (host:train_host_network_errors:increase{kind=~"infiniband_error"} >= 100 or host:train_host_network_errors:increase{kind=~"tcp_retransmission"} >= 100 or host:train_host_network_errors:increase{kind=~"tcp_out_of_order"} >= 30) >= on (namespace, run_id, kind) group_left () 10 * run:train_host_network_errors:usual
-      or host:train_host_network_errors:increase{kind=~"infiniband_link_drop"} > 0
-  - record: host:train_host_network_errors:share
-    expr: |-
-      ((host:train_host_network_errors:increase{kind=~"tcp_retransmission|tcp_out_of_order"} and on (namespace, run_id, kind) host:train_host_network_errors:high) - on (namespace, run_id, kind) group_left () 2 * run:train_host_network_errors:usual > 0) / on (namespace, run_id, kind) group_left () sum by (namespace, run_id, kind) ((host:train_host_network_errors:increase{kind=~"tcp_retransmission|tcp_out_of_order"} and on (namespace, run_id, kind) host:train_host_network_errors:high) - on (namespace, run_id, kind) group_left () 2 * run:train_host_network_errors:usual > 0)
-  - record: run:train_host_network_errors:suspect
-    expr: |-
-      last_over_time(run:train_host_network_errors:suspect[2m]) > on (namespace, run_id) group_left () (max_over_time(run:train_last_step_timestamp_seconds:max[1h]) > max_over_time(run:train_run_start_time_seconds:max[1h]) or max_over_time(run:train_run_start_time_seconds:max[1h]))
-      or on (namespace, run_id) time() * (group by (namespace, run_id, host, node, pod) (host:train_host_network_errors:high{kind=~"infiniband_link_drop"}) and on (namespace, run_id) count by (namespace, run_id) (host:train_host_network_errors:high{kind=~"infiniband_link_drop"}) == 1
-      or group by (namespace, run_id, host, node, pod) (host:train_host_network_errors:high{kind=~"infiniband_error"}) and on (namespace, run_id) count by (namespace, run_id) (host:train_host_network_errors:high{kind=~"infiniband_error"}) == 1 unless on (namespace, run_id) host:train_host_network_errors:high{kind=~"infiniband_link_drop"}
-      or group by (namespace, run_id, host, node, pod) (sum by (namespace, run_id, host, node, pod) (host:train_host_network_errors:share) > on (namespace, run_id) group_left () max by (namespace, run_id) (sum by (namespace, run_id, host, node, pod) (host:train_host_network_errors:share)) - 0.25) and on (namespace, run_id) count by (namespace, run_id) (sum by (namespace, run_id, host, node, pod) (host:train_host_network_errors:share) > on (namespace, run_id) group_left () max by (namespace, run_id) (sum by (namespace, run_id, host, node, pod) (host:train_host_network_errors:share)) - 0.25) == 1
-        and count by (namespace, run_id, host, node, pod) (host:train_host_network_errors:share >= 0.3) == 2
-        and sum by (namespace, run_id, host, node, pod) (host:train_host_network_errors:share) <= 1.4
-        and on (namespace, run_id) run:train_ranks:complete unless on (namespace, run_id) (host:train_host_network_errors:high{kind=~"infiniband_link_drop"} or host:train_host_network_errors:high{kind=~"infiniband_error"} or host:train_ranks:count unless on (namespace, run_id, host, node, pod) host:train_host_network_errors:increase{kind=~"tcp_retransmission"}))
   - record: run:train_phase_time_seconds_total:avg
     expr: |-
       avg by (namespace, run_id, phase) (avg by (namespace, run_id, phase, pp_rank) (train_phase_time_seconds_total{rank=~".{1,3}|.*00"} unless ignoring (phase) rank:train_run_start_time_seconds:replaced))
   - record: run:train_phase_time:increase
     expr: |-
-      ((clamp_min(run:train_phase_time_seconds_total:avg - run:train_phase_time_seconds_total:avg offset 300s, 0) and on (namespace, run_id) (run:train_ranks:complete offset 300s and run:train_run_start_time_seconds:max - run:train_run_start_time_seconds:max offset 300s < 1))
-        or (run:train_phase_time_seconds_total:avg and on (namespace, run_id) run:train_run_start_time_seconds:max > time() - 2 * 300))
+      ((clamp_min(run:train_phase_time_seconds_total:avg - run:train_phase_time_seconds_total:avg offset 300s, 0) and on (namespace, run_id) (run:train_ranks:complete offset 300s and run:train_run_start_time_seconds:latest - run:train_run_start_time_seconds:latest offset 300s < 1))
+        or (run:train_phase_time_seconds_total:avg and on (namespace, run_id) run:train_run_start_time_seconds:latest > time() - 2 * 300))
       and on (namespace, run_id) run:train_ranks:complete
   - record: run:train_phase_time:ratio
     expr: |-
@@ -414,41 +480,65 @@ groups:
       avg by (namespace, run_id) (avg by (namespace, run_id, pp_rank) (rate(train_padding_tokens_total{rank=~".{1,3}|.*00"}[300s]) unless rank:train_run_start_time_seconds:not_running)) / (avg by (namespace, run_id) (avg by (namespace, run_id, pp_rank) (rate(train_tokens_total{rank=~".{1,3}|.*00"}[300s]) unless rank:train_run_start_time_seconds:not_running)) > 0)
   - alert: TrainStalled
     expr: |-
-      ((group by (namespace, run_id, rank, host, node, pod) (topk by (namespace, run_id) (1, rank:train_stall:suspicion > on (namespace, run_id) group_left () min by (namespace, run_id) (rank:train_stall:suspicion)
-        or (rank:train_stall:suspicion and on (namespace, run_id) run:train_run_info:newest{world_size="1"})))
+      ((((group by (namespace, run_id, rank, host, node, pod) (run:train_stall:culprit)
       * on (namespace, run_id) group_left () (run:train_idle_seconds:current and run:train_status:code == 5)
-      or on (namespace, run_id) (run:train_idle_seconds:current and run:train_status:code == 5)) * on (namespace, run_id, rank, host, node, pod) group_left (place) group by (namespace, run_id, rank, host, node, pod, place) (topk by (namespace, run_id, rank, host, node, pod) (1, ALERTS{alertname="TrainStalled", place!=""}
-        or on (namespace, run_id, rank, host, node, pod) ((train_incident_info{kind="stall", place!=""} unless ignoring (kind, place) rank:train_run_start_time_seconds:not_running) or count by (namespace, run_id, place) (train_incident_info{kind="stall", place!=""} unless ignoring (kind, place) rank:train_run_start_time_seconds:not_running))))
-      or on (namespace, run_id, rank, host, node, pod) (group by (namespace, run_id, rank, host, node, pod) (topk by (namespace, run_id) (1, rank:train_stall:suspicion > on (namespace, run_id) group_left () min by (namespace, run_id) (rank:train_stall:suspicion)
-        or (rank:train_stall:suspicion and on (namespace, run_id) run:train_run_info:newest{world_size="1"})))
+      or on (namespace, run_id) (run:train_idle_seconds:current and run:train_status:code == 5)) * on (namespace, run_id, rank, host, node, pod) group_left (place) group by (namespace, run_id, rank, host, node, pod, place) (topk by (namespace, run_id, rank, host, node, pod) (1, ALERTS{alertname="TrainStalled", place!="", rank!=""} or group by (namespace, run_id, place) (ALERTS{alertname="TrainStalled", place!="", rank=""})
+        or on (namespace, run_id, rank, host, node, pod) ((train_incident_info{kind="stall", place!=""} unless ignoring (kind, place, role) rank:train_run_start_time_seconds:not_running) or count by (namespace, run_id, place) (train_incident_info{kind="stall", place!=""} unless ignoring (kind, place, role) rank:train_run_start_time_seconds:not_running))))
+      or on (namespace, run_id, rank, host, node, pod) (group by (namespace, run_id, rank, host, node, pod) (run:train_stall:culprit)
       * on (namespace, run_id) group_left () (run:train_idle_seconds:current and run:train_status:code == 5)
-      or on (namespace, run_id) (run:train_idle_seconds:current and run:train_status:code == 5)))
+      or on (namespace, run_id) (run:train_idle_seconds:current and run:train_status:code == 5)))) * on (namespace, run_id, rank) group_left (host, node, pod) topk by (namespace, run_id) (1, group by (namespace, run_id, host, node, pod) (ALERTS{alertname="TrainStalled", host!="", rank=""} or on (namespace, run_id) run:train_host_network_errors:suspect))
+      or on (namespace, run_id) (((group by (namespace, run_id, rank, host, node, pod) (run:train_stall:culprit)
+      * on (namespace, run_id) group_left () (run:train_idle_seconds:current and run:train_status:code == 5)
+      or on (namespace, run_id) (run:train_idle_seconds:current and run:train_status:code == 5)) * on (namespace, run_id, rank, host, node, pod) group_left (place) group by (namespace, run_id, rank, host, node, pod, place) (topk by (namespace, run_id, rank, host, node, pod) (1, ALERTS{alertname="TrainStalled", place!="", rank!=""} or group by (namespace, run_id, place) (ALERTS{alertname="TrainStalled", place!="", rank=""})
+        or on (namespace, run_id, rank, host, node, pod) ((train_incident_info{kind="stall", place!=""} unless ignoring (kind, place, role) rank:train_run_start_time_seconds:not_running) or count by (namespace, run_id, place) (train_incident_info{kind="stall", place!=""} unless ignoring (kind, place, role) rank:train_run_start_time_seconds:not_running))))
+      or on (namespace, run_id, rank, host, node, pod) (group by (namespace, run_id, rank, host, node, pod) (run:train_stall:culprit)
+      * on (namespace, run_id) group_left () (run:train_idle_seconds:current and run:train_status:code == 5)
+      or on (namespace, run_id) (run:train_idle_seconds:current and run:train_status:code == 5)))))
     for: 60s
     labels:
       severity: critical
     annotations:
-      summary: 'Run {{ $labels.run_id }}: no step for {{ $value | humanizeDuration }}, and {{ if $labels.rank }}rank {{ $labels.rank }} on {{ or $labels.node $labels.host }}{{ with $labels.pod }} (pod {{ . }}){{ end }} is stuck{{ with $labels.place }} in {{ . }}{{ end }}{{ else }}no rank is behind the others{{ with $labels.place }}. Most are in {{ . }}{{ end }}{{ end }}.'
-      description: '{{ if $labels.rank }}Run otel-train why on that rank''s node, for its stack and its peers''.{{ else }}Check the network, and that all ranks call the same collectives.{{ end }}'
+      summary: 'Run {{ $labels.run_id }}: no step for {{ $value | humanizeDuration }}, and {{ if $labels.rank }}rank {{ $labels.rank }} on {{ or $labels.node $labels.host }}{{ with $labels.pod }} (pod {{ . }}){{ end }} is stuck{{ with $labels.place }} in {{ . }}{{ end }}{{ else }}no rank that reports is seen to hold the others up{{ with $labels.place }}. Most are in {{ . }}{{ end }}{{ end }}.{{ if and $labels.host (not $labels.rank) }} The network errors point to {{ or $labels.node $labels.host }}{{ with $labels.pod }} (pod {{ . }}){{ end }}.{{ end }}'
+      description: '{{ if $labels.rank }}Read that rank''s stack.{{ else }}Check the network, and that all ranks call the same collectives.{{ end }} To learn more, run: otel-train why --prometheus {{ $externalURL }}{{ with $labels.run_id }} --run{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}'
   - alert: TrainRankFailed
-    expr: max without (attempt) (run:train_failure_timestamp_seconds:first{state=~"failed|lost"})
+    expr: |-
+      max without (attempt) (run:train_failure_timestamp_seconds:first) and on (namespace, run_id) run:train_status:code == 7
     for: 300s
     labels:
       severity: critical
     annotations:
-      summary: 'Run {{ $labels.run_id }}: rank {{ $labels.rank }} on {{ or $labels.node $labels.host }}{{ with $labels.pod }} (pod {{ . }}){{ end }} {{ if eq $labels.kind "oom" }}ran out of memory{{ else if eq $labels.state "lost" }}died without a word{{ else }}failed{{ end }}{{ with $labels.place }} in {{ . }}{{ end }}, and the run has not restarted.'
-      description: '{{ if eq $labels.state "lost" }}Look for the OOM killer or an Xid in dmesg on {{ or $labels.node $labels.host }}.{{ else }}Run otel-train why on the run''s logs, or read that rank''s own.{{ end }}'
+      summary: 'Run {{ $labels.run_id }}: {{ if eq $labels.state "unknown" }}ranks failed on losing touch with a peer{{ else }}rank {{ $labels.rank }} on {{ or $labels.node $labels.host }}{{ with $labels.pod }} (pod {{ . }}){{ end }} {{ if eq $labels.kind "oom" }}ran out of memory{{ else if eq $labels.state "lost" }}died without a word{{ else if eq $labels.state "stuck" }}was stuck{{ else if eq $labels.state "stopped" }}was stopped{{ else if eq $labels.state "finished" }}finished early{{ else }}failed{{ end }}{{ with $labels.place }} in {{ . }}{{ end }}{{ if match "stuck|stopped|finished" $labels.state }}, the others then failed{{ end }}{{ end }}, and the run has not restarted.{{ if and $labels.host (not $labels.rank) }} The network errors point to {{ or $labels.node $labels.host }}{{ with $labels.pod }} (pod {{ . }}){{ end }}.{{ end }}'
+      description: '{{ if eq $labels.state "lost" }}Look for the OOM killer or an Xid in dmesg on {{ or $labels.node $labels.host }}.{{ else if eq $labels.state "stopped" }}Ask the scheduler why it was stopped.{{ else if eq $labels.state "unknown" }}No rank shows a cause. Check the network.{{ else }}Read that rank''s own output.{{ end }} To learn more, run: otel-train why --prometheus {{ $externalURL }}{{ with $labels.run_id }} --run{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}'
   - alert: TrainRanksMissing
     expr: |-
-      ((sum by (namespace, run_id) (run:train_ranks:count{state="running"}) * on (namespace, run_id) group_left (world_size) run:train_run_info:newest
-      and on (namespace, run_id) run:train_status:code == 6) * on (namespace, run_id) group_left (host, node, pod) group by (namespace, run_id, host, node, pod) (topk by (namespace, run_id) (1, bottomk by (namespace, run_id) (1, host:train_silence_timestamp_seconds:first)))
-      or on (namespace, run_id) (sum by (namespace, run_id) (run:train_ranks:count{state="running"}) * on (namespace, run_id) group_left (world_size) run:train_run_info:newest
-      and on (namespace, run_id) run:train_status:code == 6))
-    for: 300s
+      ((((sum by (namespace, run_id) (run:train_ranks:count{state="running"}) or 0 * run:train_run_start_time_seconds:latest) * on (namespace, run_id) group_left (world_size) group by (namespace, run_id, world_size) (topk by (namespace, run_id) (1, group by (namespace, run_id, world_size) (run:train_run_info:newest or on (namespace, run_id) topk by (namespace, run_id) (1, last_over_time(run:train_run_info:newest[1h])))))
+      or on (namespace, run_id) (sum by (namespace, run_id) (run:train_ranks:count{state="running"}) or 0 * run:train_run_start_time_seconds:latest))
+      and on (namespace, run_id) run:train_status:code == 6 and on (namespace, run_id) run:train_last_step_timestamp_seconds:latest < time() - 300) * on (namespace, run_id) group_left (host, node, pod) group by (namespace, run_id, host, node, pod) (topk by (namespace, run_id) (1, run:train_failure_timestamp_seconds:first))
+      or on (namespace, run_id) (((sum by (namespace, run_id) (run:train_ranks:count{state="running"}) or 0 * run:train_run_start_time_seconds:latest) * on (namespace, run_id) group_left (world_size) group by (namespace, run_id, world_size) (topk by (namespace, run_id) (1, group by (namespace, run_id, world_size) (run:train_run_info:newest or on (namespace, run_id) topk by (namespace, run_id) (1, last_over_time(run:train_run_info:newest[1h])))))
+      or on (namespace, run_id) (sum by (namespace, run_id) (run:train_ranks:count{state="running"}) or 0 * run:train_run_start_time_seconds:latest))
+      and on (namespace, run_id) run:train_status:code == 6 and on (namespace, run_id) run:train_last_step_timestamp_seconds:latest < time() - 300))
+    for: 60s
     labels:
       severity: critical
     annotations:
-      summary: 'Run {{ $labels.run_id }}: only {{ $value }} of {{ $labels.world_size }} ranks report as running.{{ if $labels.host }} The first to go silent was {{ or $labels.node $labels.host }}{{ with $labels.pod }} (pod {{ . }}){{ end }}.{{ end }}'
-      description: If the global step still rises, fix the scrape. If it does not, drain the silent node and restart the job.
+      summary: 'Run {{ $labels.run_id }}: no step ends, and only {{ $value }}{{ with $labels.world_size }} of {{ . }}{{ end }} ranks report as running.{{ if $labels.host }} The first to go was {{ or $labels.node $labels.host }}{{ with $labels.pod }} (pod {{ . }}){{ end }}.{{ end }}'
+      description: '{{ if $labels.host }}Ask the scheduler what became of {{ or $labels.node $labels.host }}, and restart the job.{{ else }}Read the log of a pod or node that has no rank. It may hang before it calls instrument.{{ end }} To learn more, run: otel-train why --prometheus {{ $externalURL }}{{ with $labels.run_id }} --run{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}'
+  - alert: TrainScrapeGap
+    expr: |-
+      ((((sum by (namespace, run_id) (run:train_ranks:count{state="running"}) or 0 * run:train_run_start_time_seconds:latest) * on (namespace, run_id) group_left (world_size) group by (namespace, run_id, world_size) (topk by (namespace, run_id) (1, group by (namespace, run_id, world_size) (run:train_run_info:newest or on (namespace, run_id) topk by (namespace, run_id) (1, last_over_time(run:train_run_info:newest[1h])))))
+      or on (namespace, run_id) (sum by (namespace, run_id) (run:train_ranks:count{state="running"}) or 0 * run:train_run_start_time_seconds:latest))
+      and on (namespace, run_id) run:train_status:code >= 2 <= 5 and on (namespace, run_id) run:train_run_info:newest and on (namespace, run_id) run:train_last_step_timestamp_seconds:max
+      unless on (namespace, run_id) (run:train_ranks:complete or run:train_end_timestamp_seconds:open or (host:train_silence_timestamp_seconds:since_last_step unless on (namespace, run_id) run:train_status:code == 5 unless on (namespace, run_id) ALERTS{alertname="TrainScrapeGap", alertstate="firing"}))) * on (namespace, run_id) group_left (host, node, pod) group by (namespace, run_id, host, node, pod) (topk by (namespace, run_id) (1, (ALERTS{alertname="TrainScrapeGap"} and on (namespace, run_id, host, node, pod) host:train_silence_timestamp_seconds:first) or on (namespace, run_id) bottomk by (namespace, run_id) (1, host:train_silence_timestamp_seconds:first)))
+      or on (namespace, run_id) (((sum by (namespace, run_id) (run:train_ranks:count{state="running"}) or 0 * run:train_run_start_time_seconds:latest) * on (namespace, run_id) group_left (world_size) group by (namespace, run_id, world_size) (topk by (namespace, run_id) (1, group by (namespace, run_id, world_size) (run:train_run_info:newest or on (namespace, run_id) topk by (namespace, run_id) (1, last_over_time(run:train_run_info:newest[1h])))))
+      or on (namespace, run_id) (sum by (namespace, run_id) (run:train_ranks:count{state="running"}) or 0 * run:train_run_start_time_seconds:latest))
+      and on (namespace, run_id) run:train_status:code >= 2 <= 5 and on (namespace, run_id) run:train_run_info:newest and on (namespace, run_id) run:train_last_step_timestamp_seconds:max
+      unless on (namespace, run_id) (run:train_ranks:complete or run:train_end_timestamp_seconds:open or (host:train_silence_timestamp_seconds:since_last_step unless on (namespace, run_id) run:train_status:code == 5 unless on (namespace, run_id) ALERTS{alertname="TrainScrapeGap", alertstate="firing"}))))
+    for: 300s
+    labels:
+      severity: warning
+    annotations:
+      summary: 'Run {{ $labels.run_id }}: only {{ $value }}{{ with $labels.world_size }} of {{ . }}{{ end }} ranks report as running. This is a gap in the monitoring, and no fault of the run.{{ if $labels.host }} {{ or $labels.node $labels.host }}{{ with $labels.pod }} (pod {{ . }}){{ end }} cannot be scraped.{{ end }}'
+      description: 'Look at Prometheus''s targets, the bind address and the network policies. To learn more, run: otel-train why --prometheus {{ $externalURL }}{{ with $labels.run_id }} --run{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}'
   - alert: TrainRunVanished
     expr: |-
       ((run:train_status:code == 8) * on (namespace, run_id) group_left (host, node, pod) group by (namespace, run_id, host, node, pod) (topk by (namespace, run_id) (1, bottomk by (namespace, run_id) (1, host:train_silence_timestamp_seconds:first) and on (namespace, run_id) count by (namespace, run_id) (host:train_silence_timestamp_seconds:first) == 1))
@@ -458,7 +548,7 @@ groups:
       severity: critical
     annotations:
       summary: 'Run {{ $labels.run_id }}: no rank reports any more, and none was seen to finish.{{ if $labels.host }} It was last seen on {{ or $labels.node $labels.host }}{{ with $labels.pod }} (pod {{ . }}){{ end }}.{{ end }}'
-      description: Ask the scheduler whether the job was preempted, evicted or deleted.
+      description: 'Ask the scheduler whether the job was preempted, evicted or deleted. To learn more, run: otel-train why --prometheus {{ $externalURL }}{{ with $labels.run_id }} --run{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}'
   - alert: TrainRestartLoop
     expr: |-
       changes((max by (namespace, run_id) (floor(rank:train_run_start_time_seconds:current{rank="0"})))[30m:30s]) >= 3
@@ -467,7 +557,18 @@ groups:
       severity: critical
     annotations:
       summary: 'Run {{ $labels.run_id }}: restarted {{ $value }} times in 30 minutes.'
-      description: See on the Ranks board whether the same node fails each time, and read the log of the attempt before this one.
+      description: 'See on the Ranks board whether the same node fails each time, and read the log of the attempt before this one. To learn more, run: otel-train why --prometheus {{ $externalURL }}{{ with $labels.run_id }} --run{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}'
+  - alert: TrainNoProgress
+    expr: |-
+      run:train_global_step:highest and run:train_global_step:rose_at < time() - 3600
+      and run:train_run_start_time_seconds:latest > run:train_run_start_time_seconds:first_retry + 3600 / 6 > time() - 3600
+      unless max_over_time(run:train_status:code[300s]) <= 1
+      unless on (namespace, run_id) ALERTS{alertname=~"TrainRestartLoop"}
+    labels:
+      severity: critical
+    annotations:
+      summary: 'Run {{ $labels.run_id }}: it keeps restarting, and has not got past step {{ $value | printf "%.0f" }}.'
+      description: 'See on the Ranks board how each attempt ended. It may need to save more often. To learn more, run: otel-train why --prometheus {{ $externalURL }}{{ with $labels.run_id }} --run{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}'
   - alert: TrainLossNotFinite
     expr: |-
       max by (namespace, run_id, rank, host, node, pod) (bottomk by (namespace, run_id) (1, rank:train_finite_steps:count))
@@ -477,7 +578,7 @@ groups:
       severity: critical
     annotations:
       summary: 'Run {{ $labels.run_id }}: the loss is not finite, first on rank {{ $labels.rank }} on {{ or $labels.node $labels.host }}{{ with $labels.pod }} (pod {{ . }}){{ end }}.'
-      description: Stop the run and go back to a checkpoint from before the first such step.
+      description: 'Stop the run and go back to a checkpoint from before the first such step. To learn more, run: otel-train why --prometheus {{ $externalURL }}{{ with $labels.run_id }} --run{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}'
   - alert: TrainLossSpike
     expr: |-
       run:train_loss_max:max / (quantile_over_time(0.5, run:train_loss_max:max[1h] offset 300s) > 0) > 1.5
@@ -487,7 +588,7 @@ groups:
       severity: warning
     annotations:
       summary: 'Run {{ $labels.run_id }}: the highest loss is {{ $value | printf "%.1f" }} times its usual value.'
-      description: Watch the loss. If it does not fall back within some tens of steps, go back to a checkpoint.
+      description: 'Watch the loss. If it does not fall back within some tens of steps, go back to a checkpoint. To learn more, run: otel-train why --prometheus {{ $externalURL }}{{ with $labels.run_id }} --run{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}'
   - alert: TrainStepsSkipped
     expr: |-
       run:train_skipped_steps:ratio > 0.2
@@ -497,7 +598,7 @@ groups:
       severity: warning
     annotations:
       summary: 'Run {{ $labels.run_id }}: the gradient scaler skips {{ $value | humanizePercentage }} of the steps.'
-      description: Look at the loss scale. If it keeps falling, train in bf16.
+      description: 'Look at the loss scale. If it keeps falling, train in bf16. To learn more, run: otel-train why --prometheus {{ $externalURL }}{{ with $labels.run_id }} --run{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}'
   - alert: TrainOutOfMemory
     expr: |-
       max by (namespace, run_id, rank, host, node, pod) (topk by (namespace, run_id) (1, (rank:train_device_ooms:increase) and on (namespace, run_id, rank, host, node, pod) ALERTS{alertname="TrainOutOfMemory"})
@@ -507,7 +608,7 @@ groups:
       severity: warning
     annotations:
       summary: 'Run {{ $labels.run_id }}: rank {{ $labels.rank }} on {{ or $labels.node $labels.host }}{{ with $labels.pod }} (pod {{ . }}){{ end }} ran out of memory.'
-      description: See on the Memory board whether memory grew steadily, as in a leak, or peaked at once.
+      description: 'See on the Memory board whether memory grew steadily, as in a leak, or peaked at once. To learn more, run: otel-train why --prometheus {{ $externalURL }}{{ with $labels.run_id }} --run{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}'
   - alert: TrainGpuEccError
     expr: |-
       max by (namespace, run_id, rank, host, node, pod) (topk by (namespace, run_id) (1, (rank:train_gpu_uncorrected_ecc_errors:increase) and on (namespace, run_id, rank, host, node, pod) ALERTS{alertname="TrainGpuEccError"})
@@ -516,18 +617,24 @@ groups:
       severity: warning
     annotations:
       summary: 'Run {{ $labels.run_id }}: the GPU of rank {{ $labels.rank }} on {{ or $labels.node $labels.host }}{{ with $labels.pod }} (pod {{ . }}){{ end }} had a memory error that ECC could not correct.'
-      description: Drain {{ or $labels.node $labels.host }}, and resume from a checkpoint written before the error.
+      description: 'Drain {{ or $labels.node $labels.host }}, and resume from a checkpoint written before the error. To learn more, run: otel-train why --prometheus {{ $externalURL }}{{ with $labels.run_id }} --run{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}'
   - alert: TrainTargetHasNoRank
-    expr: |-
-      group by (namespace, job, instance, node, pod) (up{endpoint="otel-train"})
-      unless on (namespace, job, instance, node, pod) host:train_ranks:count
-      unless on (namespace, job, instance, node, pod) (last_over_time(host:train_ranks:count[1h]) and on (namespace, run_id, host, node, pod) host:train_silence_timestamp_seconds:first)
+    expr: instance:train_ranks:none
     for: 1800s
     labels:
       severity: warning
     annotations:
       summary: 'Target {{ or $labels.node $labels.instance }}{{ with $labels.pod }} (pod {{ . }}){{ end }}: no rank has reported from it.'
-      description: Read the job's log. It may hang before it calls instrument, or serve on another address.
+      description: 'It may hang before it calls instrument, or serve on another address. To learn more, run: {{ if $labels.pod }}kubectl logs {{ $labels.pod }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }} --all-containers{{ else }}otel-train why {{ $labels.instance }}{{ end }}'
+  - alert: TrainNeverStarts
+    expr: |-
+      (workload:train_ranks:none_since < time() - 1800 - 30 or (last_over_time(workload:train_ranks:none_since[300s]) < time() - 1800 - 30 and on (namespace, job, workload) ALERTS{alertname="TrainNeverStarts"}))
+      unless on (namespace, job, workload) ALERTS{alertname="TrainTargetHasNoRank", alertstate="firing"}
+    labels:
+      severity: warning
+    annotations:
+      summary: 'Job {{ or $labels.workload $labels.job }}: its pods keep being replaced, and no rank has reported from any.'
+      description: 'It may never leave its rendezvous, or fail before it calls instrument. To learn more, run: kubectl {{ with $labels.workload }}logs job/{{ . }} --all-containers{{ else }}get pods{{ end }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}'
   - alert: TrainAllocatorRetries
     expr: |-
       max by (namespace, run_id, rank, host, node, pod) (topk by (namespace, run_id) (1, (rank:train_device_alloc_retries:increase >= 10) and on (namespace, run_id, rank, host, node, pod) ALERTS{alertname="TrainAllocatorRetries"})
@@ -539,7 +646,7 @@ groups:
       severity: warning
     annotations:
       summary: 'Run {{ $labels.run_id }}: rank {{ $labels.rank }} on {{ or $labels.node $labels.host }}{{ with $labels.pod }} (pod {{ . }}){{ end }} keeps emptying its memory cache in order to allocate.'
-      description: Lower the micro-batch, or set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.
+      description: 'Lower the micro-batch, or set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. To learn more, run: otel-train why --prometheus {{ $externalURL }}{{ with $labels.run_id }} --run{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}'
   - alert: TrainMemoryGrowing
     expr: |-
       ((-max by (namespace, run_id, rank, host, node, pod) (topk by (namespace, run_id) (1, (-(rank:train_device_memory_time_left_seconds:least < 21600 unless rank:train_device_memory_time_left_seconds:least > on (namespace, run_id) group_left () run:train_eta_seconds:estimate)) and on (namespace, run_id, rank, host, node, pod) ALERTS{alertname="TrainMemoryGrowing"})
@@ -552,7 +659,7 @@ groups:
       severity: warning
     annotations:
       summary: 'Run {{ $labels.run_id }}: the part {{ $labels.part }} of the memory keeps growing on rank {{ $labels.rank }} on {{ or $labels.node $labels.host }}{{ with $labels.pod }} (pod {{ . }}){{ end }}, and the device will be full in {{ $value | humanizeDuration }}.'
-      description: Make sure that there is a recent checkpoint, then look for tensors that are kept.
+      description: 'Make sure that there is a recent checkpoint, then look for tensors that are kept. To learn more, run: otel-train why --prometheus {{ $externalURL }}{{ with $labels.run_id }} --run{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}'
   - alert: TrainReplicasDrifted
     expr: |-
       (max by (namespace, run_id, rank, host, node, pod) (topk by (namespace, run_id) (1, (last_over_time(rank:train_weight_checksum:drifted{rank!=""}[10m])) and on (namespace, run_id, rank, host, node, pod) ALERTS{alertname="TrainReplicasDrifted"})
@@ -564,7 +671,7 @@ groups:
       severity: critical
     annotations:
       summary: 'Run {{ $labels.run_id }}: {{ if $labels.rank }}the weights of rank {{ $labels.rank }} on {{ or $labels.node $labels.host }}{{ with $labels.pod }} (pod {{ . }}){{ end }} differ from those of its replicas{{ else }}the replicas'' weights differ, and no majority shows which are right{{ end }}.'
-      description: Resume from an earlier checkpoint. `otel-train why` on the logs gives the step.
+      description: 'Resume from an earlier checkpoint. The run''s logs have the step at which they parted. To learn more, run: otel-train why --prometheus {{ $externalURL }}{{ with $labels.run_id }} --run{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}'
   - alert: TrainMemoryNearlyFull
     expr: |-
       max by (namespace, run_id, rank, host, node, pod) (topk by (namespace, run_id) (1, (rank:train_device_memory:top_ratio > 0.95) and on (namespace, run_id, rank, host, node, pod) ALERTS{alertname="TrainMemoryNearlyFull"})
@@ -575,7 +682,7 @@ groups:
       severity: warning
     annotations:
       summary: 'Run {{ $labels.run_id }}: rank {{ $labels.rank }} on {{ or $labels.node $labels.host }}{{ with $labels.pod }} (pod {{ . }}){{ end }} has peaked at {{ $value | humanizePercentage }} of its device''s memory.'
-      description: Make sure that there is a recent checkpoint, since one longer batch may end the run.
+      description: 'Make sure that there is a recent checkpoint, since one longer batch may end the run. To learn more, run: otel-train why --prometheus {{ $externalURL }}{{ with $labels.run_id }} --run{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}'
   - alert: TrainGpuThrottled
     expr: |-
       max by (namespace, run_id, rank, host, node, pod) (topk by (namespace, run_id) (1, (count_over_time(rank:train_gpu_throttled:active[300s])) and on (namespace, run_id, rank, host, node, pod) ALERTS{alertname="TrainGpuThrottled"})
@@ -586,7 +693,7 @@ groups:
       severity: warning
     annotations:
       summary: 'Run {{ $labels.run_id }}: the GPU of rank {{ $labels.rank }} on {{ or $labels.node $labels.host }}{{ with $labels.pod }} (pod {{ . }}){{ end }} is held back by heat or by its power supply.'
-      description: Move the job off {{ or $labels.node $labels.host }}, and have its cooling and power looked at.
+      description: 'Move the job off {{ or $labels.node $labels.host }}, and have its cooling and power looked at. To learn more, run: otel-train why --prometheus {{ $externalURL }}{{ with $labels.run_id }} --run{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}'
   - alert: TrainInputBound
     expr: |-
       max by (namespace, run_id, rank, host, node, pod) (topk by (namespace, run_id) (1, (rank:train_phase_time:high_data_ratio) and on (namespace, run_id, rank, host, node, pod) ALERTS{alertname="TrainInputBound"})
@@ -597,7 +704,7 @@ groups:
       severity: warning
     annotations:
       summary: 'Run {{ $labels.run_id }}: rank {{ $labels.rank }} on {{ or $labels.node $labels.host }}{{ with $labels.pod }} (pod {{ . }}){{ end }} waits for data {{ $value | humanizePercentage }} of the time.'
-      description: If all ranks wait, add loader workers. If not, look at the storage and CPUs of {{ or $labels.node $labels.host }}.
+      description: 'If all ranks wait, add loader workers. If not, look at the storage and CPUs of {{ or $labels.node $labels.host }}. To learn more, run: otel-train why --prometheus {{ $externalURL }}{{ with $labels.run_id }} --run{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}'
   - alert: TrainStraggler
     expr: |-
       max by (namespace, run_id, rank, host, node, pod) (topk by (namespace, run_id) (1, (rank:train_busy_time:top_excess > 0.1) and on (namespace, run_id, rank, host, node, pod) ALERTS{alertname="TrainStraggler"})
@@ -609,33 +716,34 @@ groups:
       severity: warning
     annotations:
       summary: 'Run {{ $labels.run_id }}: the others wait for rank {{ $labels.rank }} on {{ or $labels.node $labels.host }}{{ with $labels.pod }} (pod {{ . }}){{ end }} {{ $value | humanizePercentage }} of the time.'
-      description: Check the token imbalance on the Ranks board, and then what else runs on {{ or $labels.node $labels.host }}.
+      description: 'Check the token imbalance on the Ranks board, and then what else runs on {{ or $labels.node $labels.host }}. To learn more, run: otel-train why --prometheus {{ $externalURL }}{{ with $labels.run_id }} --run{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}'
   - alert: TrainThroughputDrop
     expr: |-
-      1 - (run:train_device_tokens_per_second:sum / quantile_over_time(0.5, run:train_device_tokens_per_second:sum[3h] offset 300s) or quantile_over_time(0.5, run:train_step_duration_seconds:avg[3h] offset 300s) / run:train_step_duration_seconds:avg) > 0.3
+      ((1 - (run:train_device_tokens_per_second:sum / quantile_over_time(0.5, run:train_device_tokens_per_second:sum[3h] offset 300s) or quantile_over_time(0.5, run:train_step_duration_seconds:avg[3h] offset 300s) / run:train_step_duration_seconds:avg) > 0.3) * on (namespace, run_id, rank) group_left (host, node, pod) topk by (namespace, run_id) (1, group by (namespace, run_id, host, node, pod) (ALERTS{alertname="TrainThroughputDrop", host!="", rank=""} or on (namespace, run_id) run:train_host_network_errors:suspect))
+      or on (namespace, run_id) (1 - (run:train_device_tokens_per_second:sum / quantile_over_time(0.5, run:train_device_tokens_per_second:sum[3h] offset 300s) or quantile_over_time(0.5, run:train_step_duration_seconds:avg[3h] offset 300s) / run:train_step_duration_seconds:avg) > 0.3))
       and on (namespace, run_id) run:train_status:code >= 3 <= 4
       unless on (namespace, run_id) ALERTS{alertname=~"TrainInputBound|TrainStraggler|TrainGpuThrottled|TrainAllocatorRetries"}
     for: 600s
     labels:
       severity: warning
     annotations:
-      summary: 'Run {{ $labels.run_id }}: throughput is {{ $value | humanizePercentage }} below its usual value.'
-      description: See on the Run board which phase has grown.
+      summary: 'Run {{ $labels.run_id }}: throughput is {{ $value | humanizePercentage }} below its usual value.{{ if and $labels.host (not $labels.rank) }} The network errors point to {{ or $labels.node $labels.host }}{{ with $labels.pod }} (pod {{ . }}){{ end }}.{{ end }}'
+      description: 'See on the Run board which phase has grown. To learn more, run: otel-train why --prometheus {{ $externalURL }}{{ with $labels.run_id }} --run{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}'
   - alert: TrainCheckpointStale
     expr: |-
-      (time() - (last_over_time(run:train_last_checkpoint_timestamp_seconds:max[1d]) > run:train_run_start_time_seconds:max or (run:train_run_start_time_seconds:max and last_over_time(run:train_last_checkpoint_timestamp_seconds:max[1d])))) > 10800
+      (time() - (last_over_time(run:train_last_checkpoint_timestamp_seconds:max[1d]) > run:train_run_start_time_seconds:latest or (run:train_run_start_time_seconds:latest and last_over_time(run:train_last_checkpoint_timestamp_seconds:max[1d])))) > 10800
       and on (namespace, run_id) run:train_status:code >= 3 <= 4
     labels:
       severity: warning
     annotations:
       summary: 'Run {{ $labels.run_id }}: no checkpoint for {{ $value | humanizeDuration }}.'
-      description: Look for errors from the checkpoint's writer, and for a full disk.
+      description: 'Look for errors from the checkpoint''s writer, and for a full disk. To learn more, run: otel-train why --prometheus {{ $externalURL }}{{ with $labels.run_id }} --run{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}'
 - name: otel-train-trends
   interval: 120s
   rules:
   - record: run:train_last_checkpoint_timestamp_seconds:max_swept
     expr: |-
-      (max by (namespace, run_id) (train_last_checkpoint_timestamp_seconds unless rank:train_run_start_time_seconds:not_running))
+      (max by (namespace, run_id) ((train_last_checkpoint_timestamp_seconds - (rank:train_clock_offset_seconds:current and abs(rank:train_clock_offset_seconds:current) > 2) or train_last_checkpoint_timestamp_seconds) unless rank:train_run_start_time_seconds:not_running))
       and on (namespace, run_id) run:train_ranks:large
   - record: run:train_nonfinite_steps_total:max_swept
     expr: |-
@@ -699,7 +807,7 @@ groups:
         or label_replace(8 * ((train_telemetry_age_seconds and on (namespace, run_id) run:train_idle_seconds:current > 300 / 2) > bool 5 and on (run_id, rank, host, node, pod, dp_rank, namespace, job, instance) train_run_info{device="cpu"}), "sign", "silent_on_cpu", "", "")
         or label_replace(4 * ((irate(train_busy_time_seconds_total[300s]) and on (namespace, run_id) run:train_idle_seconds:current > 300 / 2) > bool 0.5), "sign", "working", "", "")
         or label_replace(2 * (rank:train_collectives_total:overdue_swept == bool on (namespace, run_id, pp_rank) group_left () (min by (namespace, run_id, pp_rank) (rank:train_collectives_total:overdue_swept) < max by (namespace, run_id, pp_rank) (rank:train_collectives_total:overdue_swept))), "sign", "behind", "", "")
-        or label_replace(2 * ((rank:train_run_start_time_seconds:current{state="running", dp_rank=""} and on (namespace, run_id) run:train_idle_seconds:current > 300 / 2) * 0 + on (namespace, run_id) group_left () (run:train_run_info:newest{dp_size!=""} or on (namespace, run_id) 0 * run:train_idle_seconds:current)), "sign", "early", "", "")) unless ignoring (sign, state) rank:train_run_start_time_seconds:not_running))
+        or label_replace(2 * ((rank:train_run_start_time_seconds:current{state="running", dp_rank=""} and on (namespace, run_id) run:train_idle_seconds:current > 300 / 2) * 0 + on (namespace, run_id) group_left () (group by (namespace, run_id) (rank:train_run_start_time_seconds:current{state="running", dp_rank!="", rank=~".{1,2}|.*00"}) or 0 * run:train_idle_seconds:current)), "sign", "early", "", "")) unless ignoring (sign, state) rank:train_run_start_time_seconds:not_running))
       and on (namespace, run_id) run:train_ranks:large
   - record: rank:train_device_alloc_retries_total:nonzero_swept
     expr: |-
@@ -738,7 +846,7 @@ groups:
   - record: rank:train_busy_time:ratio
     expr: |-
       (deriv(train_busy_outside_graphs_time_seconds_total[300s]) or deriv(train_busy_time_seconds_total[300s])) unless rank:train_run_start_time_seconds:not_running
-      unless on (namespace, run_id) changes(run:train_run_start_time_seconds:max[300s]) > 0
+      unless on (namespace, run_id) changes(run:train_run_start_time_seconds:latest[300s]) > 0
   - record: rank:train_busy_time:excess
     expr: |-
       rank:train_busy_time:ratio - on (namespace, run_id, pp_rank) group_left ()
@@ -765,10 +873,10 @@ groups:
       max by (namespace, run_id, rank, host, node, pod, kind) ((train_incidents_total{kind=~"stall|slow_step|loss_spike", rank=~".{1,3}|.*00"} > 0 or train_incidents_total{kind=~"oom|nonfinite"} > 0 or last_over_time(train_incidents_total{kind="gpu_error"}[2m]) > 0) unless ignoring (kind) rank:train_run_start_time_seconds:replaced)
   - record: rank:train_incidents_total:risen
     expr: |-
-      rank:train_incidents_total:nonzero unless rank:train_incidents_total:nonzero == (last_over_time(rank:train_incidents_total:nonzero[10m] offset 1s) and max_over_time(timestamp(rank:train_incidents_total:nonzero)[10m:30s] offset 1s) > on (namespace, run_id) group_left () last_over_time(run:train_run_start_time_seconds:max[1h]))
+      rank:train_incidents_total:nonzero unless rank:train_incidents_total:nonzero == (last_over_time(rank:train_incidents_total:nonzero[10m] offset 1s) and max_over_time(timestamp(rank:train_incidents_total:nonzero)[10m:30s] offset 1s) > on (namespace, run_id) group_left () run:train_run_start_time_seconds:latest)
   - record: run:train_incident_timestamp_seconds:new
     expr: |-
-      time() * (group by (namespace, run_id, kind, place, rank, host, node, pod) (rank:train_incidents_total:risen)
-        and on (namespace, run_id, kind, place) count by (namespace, run_id, kind, place) (rank:train_incidents_total:risen) <= 3
-        or on (namespace, run_id, kind, place) group by (namespace, run_id, kind, place) (rank:train_incidents_total:risen))
+      time() * (group by (namespace, run_id, kind, place, role, rank, host, node, pod) (rank:train_incidents_total:risen)
+        and on (namespace, run_id, kind, place, role) count by (namespace, run_id, kind, place, role) (rank:train_incidents_total:risen) <= 3
+        or on (namespace, run_id, kind, place, role) group by (namespace, run_id, kind, place, role) (rank:train_incidents_total:risen))
       unless on (namespace, run_id, kind) last_over_time(run:train_incident_timestamp_seconds:open[2m])

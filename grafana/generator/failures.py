@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from deploy.generator.incidents import FAILURES, NEW_INCIDENTS, OPEN_INCIDENTS
+from deploy.generator.blame import FAILURES
+from deploy.generator.incidents import NEW_INCIDENTS, OPEN_INCIDENTS
 from deploy.generator.promql import WHO
 from deploy.generator.recording import STRAGGLING
 from grafana.generator.board import RANK_LABELS, RANK_LINK

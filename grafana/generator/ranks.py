@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from deploy.generator.hangs import COLLECTIVES, SUSPICION
 from deploy.generator.promql import PROCESS, REPLACED, WHO, series
 from deploy.generator.recording import EXCESS, WORST_EXCESS
-from deploy.generator.status import COLLECTIVES, SUSPICION
 from grafana.generator import failures
 from grafana.generator.board import RANK_LABELS, RANK_LINK, board, status
 from grafana.generator.panels import Column, Panel, Steps, graph, grid, stat, table

@@ -7,7 +7,7 @@ from typing import Any
 from grafana_foundation_sdk.builders import dashboard
 from grafana_foundation_sdk.models import dashboard as model
 
-from deploy.generator.incidents import FAILURES
+from deploy.generator.blame import FAILURES
 from deploy.generator.promql import WITNESSES
 from grafana.generator.panels import SOURCE
 from grafana.generator.queries import figure, last, matches, of_run, of_runs

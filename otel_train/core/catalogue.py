@@ -68,7 +68,7 @@ class Metric:
 SECTIONS: dict[str, tuple[Metric, ...]] = {
     "Run": (
         Metric("train.run.info", "", "info",
-               "Always 1. Its labels describe the job, the model and the device."),
+               "Always 1. Its labels describe the job, the model and the device.", early=True),
         Metric("train.run.state", "", "state",
                "1 for the rank's current state, else 0.", by="state", choices=STATES, early=True),
         Metric("train.run.start_time", "s", "start_time",
@@ -235,7 +235,8 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
                counter=True, by="source"),
         Metric("train.telemetry.time", "s", "telemetry_seconds",
                "CPU time of otel-train's background work in the rank.", counter=True),
-        Metric("train.telemetry.age", "s", "age_seconds", "Time since the rank last published."),
+        Metric("train.telemetry.age", "s", "age_seconds", "Time since the rank last published.",
+               early=True),
     ),
 }
 # fmt: on

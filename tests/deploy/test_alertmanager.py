@@ -52,6 +52,7 @@ def test_each_run_gets_one_message_of_warnings_and_a_failure_goes_to_the_pager(n
         target["labels"] |= {"node": f"gpu-{target['labels']['instance']}", "pod": "p"}
     shipped = rules.filled({"intervalSeconds": 1, "restartSeconds": 1})
     alerting = {"alertmanagers": [{"static_configs": [{"targets": [address]}]}]}
+    shipped = shipped.replace("{{ $externalURL }}", "http://prometheus.example")
     Prometheus(node, job, shipped, more={"alerting": alerting})
 
     def names():
@@ -70,7 +71,8 @@ def test_each_run_gets_one_message_of_warnings_and_a_failure_goes_to_the_pager(n
     assert messages["/pager", "b"]["commonAnnotations"] == {
         "summary": "Run b: rank 5 on gpu-b (pod p) ran out of memory in net.py:forward, "
         "and the run has not restarted.",
-        "description": "Run otel-train why on the run's logs, or read that rank's own.",
+        "description": "Read that rank's own output. To learn more, run: otel-train why "
+        "--prometheus http://prometheus.example --run b",
     }
     advice = {alert["annotations"]["description"] for alert in messages["/chat", "a"]["alerts"]}
-    assert "Drain gpu-a, and resume from a checkpoint written before the error." in advice
+    assert any(text.startswith("Drain gpu-a, and resume from a checkpoint") for text in advice)

@@ -2,13 +2,14 @@
 
 import json
 import re
+import shlex
 from collections import defaultdict
 
 import pytest
 
 from tests.support.cases import selected_cases
 from tests.support.processes import ROOT
-from tests.support.promtool import Story, rules_without_lifetime
+from tests.support.promtool import STATUS_FIELDS, Story, rules_without_lifetime
 
 NAN = float("nan")
 EVER_FIRED = 'group without (alertstate) (max_over_time(ALERTS{alertstate="firing"}[1d]))'
@@ -25,8 +26,35 @@ def hang(story, phase="forward"):
     return story.set(3, held_in=phase, busy_share=1, collectives_behind=1)
 
 
-def stall(place):
-    return {"kind": "stall", "place": place}
+def stall(place, role="cause"):
+    return {"kind": "stall", "place": place, "role": role}
+
+
+def wait_for_peer(story, *ranks):
+    waits = stall("c10d.py:all_reduce", "effect")
+    return story.set(*ranks, held_in="backward", busy_share=0, incident=waits)
+
+
+def lose_peer(story, *ranks, state="failed"):
+    crash = {"kind": "crash", "place": "train.py:step", "role": "effect"}
+    return story.set(*ranks, state=state, incident=crash)
+
+
+def unscraped(story, *hosts):
+    story.unreachable = set(hosts)
+    return story
+
+
+def skewed(host, ahead, **fields):
+    return Story(**fields).with_clock(host, ahead).wait(3)
+
+
+def restarts(story, minutes, times, progress=0):
+    """Each attempt resumes `progress` steps later than the last, and crashes after `minutes`."""
+    for attempt in range(times):
+        crash(story).wait(1).remove()
+        restart(story, first_step=5000 + attempt * progress).wait(minutes - 3)
+    return story
 
 
 def wander(story):
@@ -91,7 +119,19 @@ def failed(state, words):
     return critical("TrainRankFailed", summary, state=state, **RANK_3)
 
 
+def missing(count):
+    summary = f"no step ends, and only {count} ranks report as running. The first to go was node-1."
+    return critical("TrainRanksMissing", summary, world_size="4", host="node-1")
+
+
 OOM = warning("TrainOutOfMemory", "rank 3 on node-1 ran out of memory.", **RANK_3)
+GAP = warning(
+    "TrainScrapeGap",
+    "only 2 of 4 ranks report as running. This is a gap in the monitoring, and no fault of the run."
+    " node-0 cannot be scraped.",
+    world_size="4",
+    host="node-0",
+)
 STUCK = critical("TrainStalled", None, **RANK_3)
 
 FAULTS = {
@@ -104,7 +144,7 @@ FAULTS = {
         STUCK,
     ),
     "a hang in a rank that wanders": (
-        lambda: wander(hang(healthy()).set(incident=stall("c10d.py:all_reduce"))),
+        lambda: wander(hang(healthy()).set(incident=stall("c10d.py:all_reduce", "effect"))),
         critical(
             "TrainStalled",
             "no step for 8m 0s, and rank 3 on node-1 is stuck in data.py:read.",
@@ -121,7 +161,8 @@ FAULTS = {
         ),
         critical(
             "TrainStalled",
-            "no step for 8m 0s, and no rank is behind the others. Most are in train.py:step.",
+            "no step for 8m 0s, and no rank that reports is seen to hold the others up. "
+            "Most are in train.py:step.",
             place="train.py:step",
         ),
     ),
@@ -149,7 +190,10 @@ FAULTS = {
     ),
     "a hang of all ranks alike": (
         lambda: healthy().set(held_in="backward", busy_share=0).wait(8),
-        critical("TrainStalled", "no step for 8m 0s, and no rank is behind the others."),
+        critical(
+            "TrainStalled",
+            "no step for 8m 0s, and no rank that reports is seen to hold the others up.",
+        ),
     ),
     "a hang of the only rank": (
         lambda: Story().remove().start(1, pp=1).wait(7).set(held_in="forward").wait(8),
@@ -175,12 +219,138 @@ FAULTS = {
     ),
     "a lost node": (
         lambda: healthy().remove(2, 3).set(held_in="backward").wait(12),
+        missing("2 of 4"),
+    ),
+    "a lost node whose peers fail, and then go": (
+        lambda: lose_peer(healthy().remove(2, 3)).wait(2).remove().wait(10),
+        missing("0 of 4"),
+    ),
+    "a lost node whose peers are aborted at once, as by NCCL": (
+        lambda: healthy().remove(2, 3).set(state="lost").wait(2).remove().wait(10),
+        missing("0 of 4"),
+    ),
+    "a lost node whose peers wait, and time out after the page": (
+        lambda: lose_peer(wait_for_peer(healthy().remove(2, 3)).wait(10)).wait(2).remove().wait(9),
+        missing("0 of 4"),
+    ),
+    "a lost node, on whose peers' host the launcher stops a rank": (
+        lambda: lose_peer(healthy().remove(2, 3), 0).set(1, state="stopped").wait(8),
+        missing("0 of 4"),
+    ),
+    "a lost node whose peers' clock is an hour ahead": (
+        lambda: lose_peer(skewed("node-0", 3600).remove(2, 3)).wait(2).remove().wait(7),
+        missing("0 of 4"),
+    ),
+    "a node whose ranks never start": (
+        lambda: wait_for_peer(Story(has_layout=False).remove(2, 3)).set(held_in="startup").wait(33),
         critical(
             "TrainRanksMissing",
-            "only 2 of 4 ranks report as running. The first to go silent was node-1.",
+            "no step ends, and only 2 of 4 ranks report as running.",
             world_size="4",
+        ),
+    ),
+    "an eviction that the others fail of": (
+        lambda: (
+            lose_peer(healthy().set(2, state="stopped").wait(1 / 6), 0, 1)
+            .set(3, state="stopped")
+            .wait(2)
+            .remove()
+            .wait(7)
+        ),
+        critical(
+            "TrainRankFailed",
+            "rank 2 on node-1 was stopped, the others then failed, and the run has not restarted.",
+            state="stopped",
+            rank="2",
             host="node-1",
         ),
+    ),
+    "an eviction that the others wait through": (
+        lambda: wait_for_peer(healthy().set(2, 3, state="stopped"), 0, 1).wait(8),
+        missing("2 of 4"),
+    ),
+    "a crash that is published after its peers have failed of it": (
+        lambda: lose_peer(healthy(), 0, 1, 2).wait(1 / 6).set(3, state="failed").wait(8),
+        failed("failed", "failed"),
+    ),
+    "a partition, in which every rank loses a peer": (
+        lambda: lose_peer(healthy(), 0, 2).set(1, 3, state="stopped").wait(2).remove().wait(9),
+        critical(
+            "TrainRankFailed",
+            "ranks failed on losing touch with a peer, and the run has not restarted.",
+            state="unknown",
+        ),
+    ),
+    "a partition, in which a rank that waits is behind": (
+        lambda: wait_for_peer(healthy()).set(3, collectives_behind=1).wait(8),
+        critical("TrainStalled", None, place="c10d.py:all_reduce"),
+    ),
+    "a hang whose waiting ranks time out after the page": (
+        lambda: (
+            lose_peer(wait_for_peer(hang(healthy()), 0, 1, 2).wait(10), 0, 1, 2)
+            .set(3, state="stopped")
+            .wait(2)
+            .remove()
+            .wait(7)
+        ),
+        STUCK,
+        critical("TrainRankFailed", None, state="stuck", **RANK_3),
+    ),
+    "a hang that is ended before it has paged": (
+        lambda: (
+            lose_peer(hang(healthy()).set(3, incident=stall("data.py:read")).wait(1.5), 0, 1, 2)
+            .set(3, state="stopped", incident=None)
+            .wait(2)
+            .remove()
+            .wait(7)
+        ),
+        critical(
+            "TrainRankFailed",
+            "rank 3 on node-1 was stuck in data.py:read, the others then failed, and the run has "
+            "not restarted.",
+            state="stuck",
+            place="data.py:read",
+            **RANK_3,
+        ),
+    ),
+    "a hang whose culprit then cannot be scraped": (
+        lambda: unscraped(hang(healthy()).wait(7), "node-1").wait(4),
+        STUCK,
+    ),
+    "a node that cannot be scraped": (
+        lambda: unscraped(healthy(), "node-0").wait(20),
+        GAP,
+    ),
+    "a hang beside a node that cannot be scraped": (
+        lambda: hang(unscraped(healthy(), "node-0").wait(7)).wait(8),
+        GAP,
+        STUCK,
+    ),
+    "a hang on a node that cannot be scraped": (
+        lambda: (
+            wait_for_peer(unscraped(healthy(), "node-0").wait(7))
+            .set(3, collectives_behind=1, incident=None)
+            .wait(8)
+        ),
+        GAP,
+        critical("TrainStalled", None, place="c10d.py:all_reduce"),
+    ),
+    "a crash beside a node that cannot be scraped": (
+        lambda: crash(unscraped(healthy(), "node-0").wait(7), "lost").wait(2).remove().wait(6),
+        GAP,
+        failed("lost", "died without a word"),
+    ),
+    "a hang beside a clock that is an hour ahead": (
+        lambda: hang(skewed("node-0", 3600)).wait(8),
+        critical("TrainStalled", "no step for 8m 0s, and rank 3 on node-1 is stuck.", **RANK_3),
+    ),
+    "a crash beside a clock that is an hour ahead": (
+        lambda: crash(skewed("node-0", 3600)).wait(2).remove().wait(6),
+        failed("failed", "failed"),
+    ),
+    "restarts that never pass one step": (
+        lambda: restarts(Story().wait(1), 16, 6),
+        critical("TrainNoProgress", "it keeps restarting, and has not got past step 5395."),
     ),
     "a crash in a pod": (
         lambda: crash(in_pods(Story()).wait(3)).wait(2).remove().wait(6),
@@ -354,6 +524,19 @@ QUIET = {
     "an elastic restart on fewer ranks": lambda: restart(
         crash(healthy()).wait(1), 2, hosts="spare", step_seconds=1
     ).wait(15),
+    "clocks that are an hour behind": lambda: (
+        Story(saved_at=1.0).with_clock("node-0", -3600).with_clock("node-1", -3600).wait(20)
+    ),
+    "a restart onto a host whose clock is behind": lambda: restart(
+        crash(skewed("spare-0", -600).with_clock("spare-1", -600)).wait(1).remove(), hosts="spare"
+    ).wait(15),
+    "restarts that each get further": lambda: restarts(Story().wait(1), 16, 6, progress=100),
+    "one restart, at the second try, that repeats over an hour of steps": lambda: restarts(
+        Story(first_step=9000).wait(3), 4, 2
+    ).wait(75),
+    "a node that cannot be scraped during a long checkpoint": lambda: unscraped(
+        healthy().set(held_in="checkpoint").wait(1), "node-1"
+    ).wait(20),
     "a few failed scrapes": lambda: unreachable(healthy(), 3).wait(12),
     "a replica that is a measurement ahead, and memory that grows slowly": lambda: (
         healthy(layers_step=10, memory_seconds_left=22_000).set(3, layers_step=20, checksum=1)
@@ -480,8 +663,8 @@ def test_a_target_that_never_has_a_rank_warns_and_one_that_had_ranks_does_not(tm
     where = {"instance": "10.0.0.9:9464", "job": "train", "namespace": "ml", **POD_1}
     words = {
         "summary": "Target gpu-1 (pod llama-1): no rank has reported from it.",
-        "description": "Read the job's log. It may hang before it calls instrument, or serve on "
-        "another address.",
+        "description": "It may hang before it calls instrument, or serve on another address. "
+        "To learn more, run: kubectl logs llama-1 --namespace ml --all-containers",
     }
     fired = [{"exp_labels": {"severity": "warning", **where}, "exp_annotations": words}]
     early = [('ALERTS{alertname="TrainTargetHasNoRank", alertstate="firing"}', [], 29 * 60)]
@@ -489,11 +672,70 @@ def test_a_target_that_never_has_a_rank_warns_and_one_that_had_ranks_does_not(tm
     story.wait(33).check(tmp_path, early, alerts)
 
 
+def test_a_job_whose_pods_are_replaced_before_any_has_a_rank_warns(tmp_path):
+    def up(workload, attempt):
+        pod = f"{workload}-{attempt}"
+        own = f'instance="{pod}", pod="{pod}", workload="{workload}"'
+        return f'up{{endpoint="otel-train", job="train", namespace="ml", {own}}}'
+
+    story = Story().remove()
+    for attempt in range(4):
+        story.also(up("stuck", attempt), 10).also(up(f"once-{attempt}", 0), 10)
+        story.also(up("trains", attempt), 10).wait(5)
+        target = {"instance": f"trains-{attempt}", "pod": f"trains-{attempt}", "workload": "trains"}
+        story.start(2, target=target, run_id=f"run-{attempt}").wait(3).set(state="finished")
+        story.wait(2).remove().wait(1)
+    labels = {"severity": "warning", "job": "train", "namespace": "ml", "workload": "stuck"}
+    words = {
+        "summary": "Job stuck: its pods keep being replaced, and no rank has reported from any.",
+        "description": "It may never leave its rendezvous, or fail before it calls instrument. "
+        "To learn more, run: kubectl logs job/stuck --all-containers --namespace ml",
+    }
+    fired = [{"exp_labels": labels, "exp_annotations": words}]
+    since = 'min(count_over_time(ALERTS{alertstate="firing"}[1h])) >= bool 2 * 13'
+    ever = [(EVER_FIRED, [({"alertname": "TrainNeverStarts", **labels}, 1)]), (since, 1)]
+    story.check(tmp_path, ever, [{"alertname": "TrainNeverStarts", "exp_alerts": fired}])
+
+
+@pytest.mark.parametrize("run_id", ["llama-8b.v2", "it's $(a run); `x`", "-x"])
+def test_the_command_in_an_alert_holds_the_run_id_as_one_word(tmp_path, run_id):
+    option = f"--run {run_id}" if run_id.startswith("llama") else None
+    option = option or "--run='" + run_id.replace("'", "'\\''") + "'"
+    assert shlex.split(option.replace("--run ", "--run=")) == [f"--run={run_id}"]
+    words = {
+        "summary": f"Run {run_id}: no rank reports any more, and none was seen to finish.",
+        "description": "Ask the scheduler whether the job was preempted, evicted or deleted. To "
+        f"learn more, run: otel-train why --prometheus http://prometheus:9090 {option} "
+        "--namespace ml",
+    }
+    labels = {"severity": "critical", "run_id": run_id, "namespace": "ml"}
+    fired = [{"exp_labels": labels, "exp_annotations": words}]
+    alerts = [{"alertname": "TrainRunVanished", "exp_alerts": fired}]
+    Story(STATUS_FIELDS, run_id=run_id).wait(1).remove().wait(7).check(tmp_path, alerts=alerts)
+
+
+def test_ranks_that_fail_within_a_scrapes_jitter_do_not_take_turns_as_the_first(tmp_path):
+    story = Story(STATUS_FIELDS).remove().start(4, per_host=1).wait(2).set(state="failed").wait(1)
+    for rank in story.ranks * 2:
+        rank.phases["other"] -= 0.04  # which adds to its age
+        story.wait(1)
+        rank.phases["other"] += 0.04
+    named = "count(count_over_time(run:train_failure_timestamp_seconds:first[1h]))"
+    story.check(tmp_path, [(named, 1)])
+
+
+def test_a_host_that_misses_one_scrape_as_the_run_fails_is_not_listed_as_the_cause(tmp_path):
+    story = lose_peer(Story((*STATUS_FIELDS, "incident")).wait(3), 0, 1).set(held_in="backward")
+    unscraped(unscraped(story, "node-1").wait(1)).wait(3)
+    listed = "count by (state) (count_over_time(run:train_failure_timestamp_seconds:first[1h]))"
+    story.check(tmp_path, [(listed, [({"state": "unknown"}, 1)])])
+
+
 def test_every_alert_is_tested_and_says_what_to_do_and_has_a_runbook_section():
     _, rules = shipped()
     names = {rule["alert"] for rule in rules}
     tested = {alert["alertname"] for _, *alerts in FAULTS.values() for alert in alerts}
-    assert names == {*tested, "TrainTargetHasNoRank"}
+    assert names == {*tested, "TrainTargetHasNoRank", "TrainNeverStarts"}
     assert all(rule["annotations"]["description"] for rule in rules)
     assert names == set(re.findall(r"(?m)^## (Train\w+)$", (ROOT / "docs/runbook.md").read_text()))
 

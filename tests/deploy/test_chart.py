@@ -54,7 +54,11 @@ def test_an_alert_has_the_pods_label_its_namespaces_severity_and_a_link_to_its_b
     ]
     values = {
         "podMonitor": {"podLabels": ["example.com/team"]},
-        "rules": {"severities": severities, "grafanaUrl": "https://grafana.example/"},
+        "rules": {
+            "severities": severities,
+            "grafanaUrl": "https://grafana.example/",
+            "prometheusUrl": "https://metrics.example/ml",
+        },
     }
     objects = render(tmp_path, values)
     assert objects["PodMonitor"]["spec"]["podTargetLabels"] == ["example.com/team"]
@@ -66,7 +70,8 @@ def test_an_alert_has_the_pods_label_its_namespaces_severity_and_a_link_to_its_b
         words = {
             "summary": f"Run {run}: rank 3 on node-1 ran out of memory.",
             "description": "See on the Memory board whether memory grew steadily, as in a leak, "
-            "or peaked at once.",
+            "or peaked at once. To learn more, run: otel-train why --prometheus "
+            f"https://metrics.example/ml --run='{run}' --namespace {namespace}",
             "dashboard_url": "https://grafana.example/d/otel-train-memory"
             f"?var-run=a%26b+c&var-namespace={namespace}",
         }
@@ -95,6 +100,7 @@ def test_each_part_can_be_turned_off_and_labels_stay_text(tmp_path):
         ({"rules": {"severities": [{"namespace": "}}", "severity": "info"}]}}, "severities"),
         ({"rules": {"severities": [{"alert": "TrainStalled"}]}}, "severity"),
         ({"rules": {"grafanaUrl": "https://a/{{ b }}"}}, "grafanaUrl"),
+        ({"rules": {"prometheusUrl": "https://a/$(b)"}}, "prometheusUrl"),
         ({"rules": {"disabledAlerts": ["Stalled"]}}, "disabledAlerts"),
     ],
 )

@@ -5,13 +5,9 @@ import random
 from tests.support import fleet
 from tests.support.promtool import STATUS_FIELDS, Story
 
-FINISHED, STOPPED, STARTING, STEPPING, RANKS_MISSING, FAILED, VANISHED = 0, 1, 2, 3, 6, 7, 8
+FINISHED, STOPPED, STARTING, STEPPING, FAILED, VANISHED = 0, 1, 2, 3, 7, 8
 ENDS = {"finished": FINISHED, "stopped": STOPPED, "failed": FAILED, "lost": FAILED, None: VANISHED}
-PAGES = {
-    RANKS_MISSING: "TrainRanksMissing",
-    FAILED: "TrainRankFailed",
-    VANISHED: "TrainRunVanished",
-}
+PAGES = {FAILED: "TrainRankFailed", VANISHED: "TrainRunVanished"}
 # A scrape, and the two minutes for which an end is looked back on.
 SETTLED_MINUTES = 3.5
 PAGED_MINUTES = SETTLED_MINUTES + 5
@@ -36,7 +32,7 @@ class History:
         self.story.wait(minutes)
         run, now = f'run_id="{self._run}"', self.story.now
         firing = f'ALERTS{{{run}, severity="critical", alertstate="firing"'
-        pages = f'count by (alertname) ({firing}, alertname!="TrainRestartLoop"}})'
+        pages = f'count by (alertname) ({firing}, alertname!~"TrainRestartLoop|TrainNoProgress"}})'
         if minutes >= SETTLED_MINUTES:
             self.expected.append((f"max(run:train_status:code{{{run}}})", status, now))
         if minutes >= (PAGED_MINUTES if status in PAGES else SETTLED_MINUTES):
@@ -94,7 +90,7 @@ class History:
     def _miss_scrapes(self):
         self.story.unreachable = {self._random.choice(self.story.ranks).host}
         self._note("unreachable", self.story.unreachable)
-        status = VANISHED if self._size == 2 else RANKS_MISSING
+        status = VANISHED if self._size == 2 else STEPPING
         self._hold(status, self._random.choice([1, SETTLED_MINUTES, PAGED_MINUTES]))
         self.story.unreachable = set()
         self._hold(STEPPING, SETTLED_MINUTES)
@@ -106,5 +102,5 @@ def test_the_status_and_the_pages_follow_restarts_moves_resizes_missed_scrapes_a
         print(seed, history.events)
     expected = [answer for history in histories for answer in history.expected]
     statuses = {result for query, result, _ in expected if "status" in query}
-    assert statuses == {*ENDS.values(), STARTING, STEPPING, RANKS_MISSING}
+    assert statuses == {*ENDS.values(), STARTING, STEPPING}
     Story.together(history.story for history in histories).check(tmp_path, expected)

@@ -38,8 +38,9 @@ def parts(run_id, series="seconds", within=0.1, **minutes):
 def test_each_minute_goes_to_its_part_and_the_parts_add_up(tmp_path):
     lives = {}
 
-    # It hangs, is killed, and resumes from the checkpoint on half the ranks.
-    story = die(pause(life("resumed"), "backward", 8), 5)
+    # It hangs, is killed, and resumes from the checkpoint on half the ranks. The clock of its
+    # new host is an hour behind.
+    story = die(pause(life("resumed"), "backward", 8), 5).with_clock("spare-0", -3600)
     start(story, 2, 1, run_id="resumed", first_step=10 * STEPS_A_MINUTE, hosts="spare").wait(6)
     pause(story, "eval", 4).wait(1)
     goodput = 'round(100 * max(run:train_lifetime_goodput:ratio{run_id="resumed"}))'
@@ -49,10 +50,9 @@ def test_each_minute_goes_to_its_part_and_the_parts_add_up(tmp_path):
     on_gpus = {"startup": 10, "kept": 54, "repeated": 40, "checkpoint": 12, "eval": 8, "stall": 32}
     lives[story] = [
         *parts("resumed", downtime=5, **minutes),
-        # Until all its ranks report, a restarted run is taken to be as large as it was.
-        *parts("resumed", "gpu_seconds", 1, **on_gpus | {"startup": 12, "downtime": 20}),
+        *parts("resumed", "gpu_seconds", 1, **on_gpus | {"downtime": 20}),
         (goodput, round(100 * 17 / 50)),
-        (f"round({cost})", round(178 / 60 * 3)),
+        (f"round({cost})", round(176 / 60 * 3)),
         (unpriced, []),
     ]
 

@@ -78,5 +78,5 @@ def test_ranks_with_unlike_labels_and_odd_text_pass_promtool(expose):
     scrape = Scrape(text)
     assert scrape.value("train_custom", run_id=odd, team=odd, name=odd) == 1
     shown = {s.name for s in scrape.samples if s.labels.get("rank") == "6"}
-    assert {"train_run_state", "train_phase_active", "train_device_ooms_total"} <= shown
-    assert not {"train_steps_total", "train_loss", "train_run_info"} & shown
+    assert {"train_run_state", "train_phase_active", "train_run_info"} <= shown
+    assert not {"train_steps_total", "train_loss"} & shown

@@ -36,7 +36,7 @@ def test_every_series_that_a_board_or_rule_reads_exists():
     known = {metric.prometheus_name for metric in METRICS}
     known |= set(re.findall(r"record: (\S+)", rules))
     text = " ".join([rules, *MARKS.values(), *(target["expr"] for _, _, target in TARGETS)])
-    assert set(re.findall(r"\b(?:run:|rank:|host:)?train_[\w:]+", text)) - known == set()
+    assert set(re.findall(r"\b(?:\w+:)?train_[\w:]+", text)) - known == set()
 
 
 @pytest.mark.parametrize("name", BOARDS)
@@ -93,7 +93,7 @@ def test_what_is_unknown_is_absent(tmp_path):
     titles = ("Loss", "Tokens/s", "MFU", "ETA", "Checkpoint age")
     unknown = [(asked("run", title), []) for title in titles]
     Story(held_in="startup").wait(3).check(tmp_path, [(asked("run", "Status"), 2), *unknown])
-    half = [(asked("run", "Tokens/s"), []), (asked("run", "Status"), 6)]
+    half = [(asked("run", "Tokens/s"), []), (asked("run", "Status"), 3)]
     Story().wait(3).remove(0, 1).wait(2).check(tmp_path, half)
 
 
@@ -262,8 +262,8 @@ def test_a_run_that_ended_on_nans_does_not_show_its_last_finite_loss(tmp_path):
 
 def test_the_ranks_running_always_have_the_labels_that_the_panel_writes(tmp_path):
     story = Story(has_layout=False, held_in="startup").wait(2)
-    moments = {("4", "?"): story.now}
-    moments["4", "4"] = story.set(has_layout=True, held_in=None).wait(2).now
+    moments = {("4", "4"): story.now}
+    story.set(has_layout=True, held_in=None).wait(2)
     moments["0", "4"] = story.set(state="failed").wait(2).now
     moments["0", "?"] = story.remove().wait(3).now
     answers = [

@@ -132,7 +132,7 @@ STORIES = {
     "a node cannot be reached, and the run goes on": Case(
         lambda job: job.remove(2, 3),
         None,
-        "TrainRanksMissing",
+        "TrainScrapeGap",
         "The run is stepping. Nothing is known of ranks 2 and 3.",
         healthy=None,
     ),

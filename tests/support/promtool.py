@@ -1,6 +1,7 @@
 """Plays made-up ranks to the shipped rules in `promtool test rules`, scraped every 60 s."""
 
 import copy
+import dataclasses
 import functools
 import json
 import os
@@ -43,6 +44,7 @@ class Story:
         self.ranks = fleet.job(4, 0.0, **fields)
         self.namespaces = {}
         self.unreachable = set()
+        self.clocks = {}  # by how much each host's is ahead
         self._metrics = [m for m in METRICS if only is None or m.field in only]
         self._series = defaultdict(dict)
         self._served = defaultdict(set)
@@ -101,17 +103,27 @@ class Story:
         """What the ranks' endpoints would answer now."""
         return "".join(
             f"{metric.prometheus_name}{_braces(snapshot.labels | labels)} {float(value)}\n"
-            for snapshot in (rank.snapshot(self.now) for rank in self.ranks)
+            for snapshot in map(self._snapshot, self.ranks)
             for metric in METRICS
             for labels, value in points(metric, snapshot)
         )
+
+    def with_clock(self, host, ahead):
+        self.clocks[host] = ahead
+        return self
+
+    def _snapshot(self, rank):
+        snapshot, ahead = rank.snapshot(self.now), self.clocks.get(rank.host, 0)
+        times = ("start_time", "last_step_time", "last_checkpoint_time", "last_idle_time")
+        known = {name: at for name in times if (at := getattr(snapshot, name)) is not None}
+        return dataclasses.replace(snapshot, **{name: at + ahead for name, at in known.items()})
 
     def _scrape(self, host):
         served, tick = set(), self.now // _TICK_SECONDS
         for rank in (rank for rank in self.ranks if rank.host == host):
             if host in self.unreachable:
                 break
-            snapshot = rank.snapshot(self.now)
+            snapshot = self._snapshot(rank)
             target = {
                 "instance": host,
                 "job": "train",
@@ -134,6 +146,7 @@ class Story:
         """
         at = f"{self.now}s"
         test = {
+            "external_url": "http://prometheus:9090",
             "interval": f"{_TICK_SECONDS}s",
             "input_series": [
                 {"series": name, "values": _values(samples)}

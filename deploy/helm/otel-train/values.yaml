@@ -30,6 +30,9 @@ rules:
   severities: []
   # Grafana's address, such as https://grafana.example.com. Each alert then links to its board.
   grafanaUrl: ""
+  # The address at which an on-call reaches Prometheus, for the command that each alert gives.
+  # Left empty, it is Prometheus's own external URL.
+  prometheusUrl: ""
   # Where your copy of docs/runbook.md is served. Each alert then links to its section.
   runbookUrl: ""
 
@@ -54,7 +57,7 @@ thresholds:
   stallSteps: 3
   # How long a stall or a non-finite loss must hold before it pages.
   confirmSeconds: 60
-  # How long a failed, incomplete or vanished run has to come back before it pages.
+  # How long a failed, incomplete or vanished run has to come back before it alerts.
   restartSeconds: 300
   # How long a pod or a SLURM node may go without any rank before it warns.
   noRankSeconds: 1800
@@ -62,6 +65,8 @@ thresholds:
   downtimeSeconds: 604800
   # Restarts in 30 minutes that page.
   restartLoop: 3
+  # How long a run that keeps restarting may go without passing its highest step.
+  noProgressSeconds: 3600
   # How long a slowdown or a shortage must hold before it warns.
   persistSeconds: 600
   # Non-finite losses in one window that page even if the loss has recovered.

@@ -4,6 +4,9 @@
 {{- $text = replace (printf "${%s}" $name) (toJson $value) $text }}
 {{- end }}
 {{- $text = replace "${trendSeconds}" (mul 4 .Values.thresholds.intervalSeconds | min 120 | toString) $text }}
+{{- with .Values.rules.prometheusUrl }}
+{{- $text = replace "{{ $externalURL }}" . $text }}
+{{- end }}
 {{- $kept := concat (list "") .Values.rules.keepLabels }}
 {{- range .Values.podMonitor.podLabels }}
 {{- $kept = append $kept (regexReplaceAll "[^A-Za-z0-9_]" . "_") }}

@@ -52,9 +52,14 @@ def test_a_hang(site, clocks):
 
 
 def test_a_crash_with_an_elastic_restart(site):
-    site.start(restarts=1, restartSeconds=120).wait_for_steps()
+    site.start(restarts=1, restartSeconds=300).wait_for_steps()
     started = site.figure("max(train_run_start_time_seconds)")
+    # As in a real job, the new processes take longer than a scrape to load their model.
+    loads = [site.order("load", rank) for rank in range(3)]
     site.order("crash", 2)
+    eventually(lambda: failed_first(site)[0])
+    for load in loads:
+        load.unlink()
     eventually(lambda: site.figure("min(train_run_start_time_seconds)") > started, 180)
     site.wait_for_steps()
     eventually(lambda: site.figure(STATUS) == STEPPING)

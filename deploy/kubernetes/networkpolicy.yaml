@@ -1,5 +1,6 @@
-# Optional. The endpoint has no authentication: this keeps it to Prometheus and the job's own pods.
+# Optional. The endpoint has no authentication: this keeps it to Prometheus, the on-call and the job.
 # A pod that a policy selects refuses all other traffic, so the job's pods must admit each other.
+# `kubectl port-forward` and `kubectl exec` are not subject to it.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -16,5 +17,8 @@ spec:
             matchLabels: {kubernetes.io/metadata.name: monitoring}
           podSelector:
             matchLabels: {app.kubernetes.io/name: prometheus}
+        # A pod of this namespace from which `otel-train why` or `top` is run.
+        - podSelector:
+            matchLabels: {otel-train/on-call: "true"}
       ports:
         - {protocol: TCP, port: 9464}

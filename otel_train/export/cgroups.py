@@ -1,44 +1,75 @@
-"""Tells whether the kernel has lately killed a process of a cgroup for lack of memory."""
+"""Tells whether the kernel has lately killed a process of a rank's cgroup for lack of memory."""
 
 from __future__ import annotations
 
 import contextlib
 import math
+import os
 import re
+import select
 import time
 from pathlib import Path
 
-ROOT = Path("/sys/fs/cgroup")
+from otel_train.core.threads import start_thread
+
 # The count rises as the kill begins, and a large process takes a while to die.
 _KILL_SECONDS = 30.0
+# cgroup v1 wakes nobody when the count rises.
+_POLL_MILLISECONDS = 1000
 
 
-def counter_of(membership: str, root: Path = ROOT) -> Path | None:
-    """The file that counts the kills, given the text of /proc/PID/cgroup."""
-    candidates = []
+def counter_of(process: Path) -> Path | None:
+    """The file that counts the kills in the cgroup of /proc/PID.
+
+    It is looked for among the process's own mounts, since a sidecar's show only the sidecar.
+    """
+    root, candidates = process / "root/sys/fs/cgroup", []
+    membership = (process / "cgroup").read_text()
     for controllers, group in re.findall(r"(?m)^\d+:([^:]*):/(.*)$", membership):
-        # A container may have its own group mounted at the root.
+        # A container has its own group mounted at the root.
         if "memory" in controllers.split(","):
             candidates += [root / "memory" / own / "memory.oom_control" for own in (group, "")]
         elif not controllers:
             candidates += [root / own / "memory.events" for own in (group, "")]
-    return next((path for path in candidates if path.is_file()), None)
+    for counter in filter(Path.is_file, candidates):
+        if process.name in counter.with_name("cgroup.procs").read_text().split():
+            return counter
+    return None
 
 
 class MemoryKills:
-    def __init__(self, counter: Path) -> None:
-        self._counter = counter
-        self._count: int | None = None
-        self._rose_at = -math.inf
-        self.poll()
+    """Holds the counter open, and reads it as soon as the kernel says that it has changed.
 
-    def poll(self) -> None:
-        with contextlib.suppress(OSError):
-            if match := re.search(r"(?m)^oom_kill (\d+)", self._counter.read_text()):
-                if self._count is not None and int(match[1]) > self._count:
+    Under Kubernetes the kill takes the whole container. The path then goes with the processes, and
+    the cgroup is removed a moment later.
+    """
+
+    def __init__(self, counter: Path) -> None:
+        self._file = counter.open("rb", buffering=0)
+        self._count = math.inf
+        self._rose_at = -math.inf
+        self._read()
+        self._changes = select.poll()
+        self._changes.register(self._file, select.POLLPRI)
+        start_thread("otel-train-cgroup", self._follow)
+
+    def _follow(self) -> None:
+        while self._read():
+            self._changes.poll(_POLL_MILLISECONDS)
+
+    def _read(self) -> bool:
+        """False once the cgroup has gone, or the file is closed."""
+        with contextlib.suppress(OSError, ValueError):
+            if match := re.search(rb"(?m)^oom_kill (\d+)", os.pread(self._file.fileno(), 4096, 0)):
+                if int(match[1]) > self._count:
                     self._rose_at = time.monotonic()
                 self._count = int(match[1])
+            return True
+        return False
 
     def has_just_killed(self) -> bool:
-        self.poll()
+        self._read()
         return time.monotonic() - self._rose_at < _KILL_SECONDS
+
+    def close(self) -> None:
+        self._file.close()

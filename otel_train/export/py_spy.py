@@ -6,6 +6,7 @@ to run again. py-spy only reads the process's memory. It does not stop it, and s
 
 from __future__ import annotations
 
+import ctypes
 import json
 import subprocess
 from importlib import metadata
@@ -13,10 +14,21 @@ from importlib import metadata
 from otel_train.core import stacks
 
 _ANSWER_SECONDS = 5.0
+_PR_SET_PTRACER = 0x59616D61
+_ANY_PROCESS = ctypes.c_ulong(-1)
 
 
 class NoStack(Exception):
     """Its text says why, as a clause."""
+
+
+def allow_reading() -> None:
+    """In the rank: lift Yama's rule that only an ancestor may read it. Other users still may not.
+
+    A process can name only one reader, so naming the endpoint would shut out an MPI's other ranks.
+    A kernel without Yama refuses the call, and has no such rule.
+    """
+    ctypes.CDLL(None).prctl(_PR_SET_PTRACER, _ANY_PROCESS, 0, 0, 0)
 
 
 def stack_of(pid: int, thread: int) -> list[stacks.Frame]:
@@ -29,7 +41,8 @@ def stack_of(pid: int, thread: int) -> list[stacks.Frame]:
         if b"permission denied" in done.stderr.lower():
             raise NoStack(
                 "this machine does not let one process read another's memory. That takes "
-                "kernel.yama.ptrace_scope=0, or the capability SYS_PTRACE"
+                "OTEL_TRAIN_ALLOW_PTRACE=true in the job, kernel.yama.ptrace_scope=0, or the "
+                "capability SYS_PTRACE"
             )
         [frames] = [own["frames"] for own in json.loads(done.stdout) if own["thread_id"] == thread]
         found = [stacks.frame_at(f["filename"], f["line"], f["name"]) for f in reversed(frames)]

@@ -23,7 +23,6 @@ from otel_train.export.silent_ranks import Silence
 _POLL_SECONDS = 2.0
 # While a silent rank is being looked into.
 _BUSY_POLL_SECONDS = 0.5
-_CGROUP_SECONDS = 10.0
 
 
 @dataclass
@@ -35,7 +34,7 @@ class _Watched:
     silence: Silence | None = None
     stall: Incident | None = None
     has_looked_for_cgroup: bool = False
-    kills: cgroups.MemoryKills | None = None
+    cgroup: int | None = None  # the inode of its counter of kills
     was_seen_alive: bool = False
     end_is_settled: bool = False
 
@@ -49,7 +48,8 @@ class Watchdog:
         self._ranks: dict[str, _Watched] = {}
         self._live: set[str] = set()
         self._interval = _POLL_SECONDS
-        self._polled_at = self._cgroups_polled_at = time.monotonic()
+        self._polled_at = time.monotonic()
+        self._kills: dict[int | None, cgroups.MemoryKills] = {}
 
     def poll(self, names: set[str], live: set[str]) -> None:
         """Given the ranks that have a snapshot, and those that are alive."""
@@ -70,11 +70,8 @@ class Watchdog:
                     self._settle_end(process, rank)
         is_busy = any(rank.silence and not rank.stall for rank in self._ranks.values())
         self._interval = _BUSY_POLL_SECONDS if is_busy else _POLL_SECONDS
-        if now - self._cgroups_polled_at > _CGROUP_SECONDS:
-            self._cgroups_polled_at = now
-            for name in live & names:
-                if (kills := self._ranks[name].kills) is not None:
-                    kills.poll()
+        for cgroup in self._kills.keys() - {rank.cgroup for rank in self._ranks.values()}:
+            self._kills.pop(cgroup).close()
 
     def _listen(self, name: str, rank: _Watched, now: float) -> None:
         heartbeat = os.stat(f"{self._directory}/{name}{incident_files.HEARTBEAT}").st_mtime_ns
@@ -112,9 +109,11 @@ class Watchdog:
         if (
             contact.pid_namespace is not None
             and contact.pid_namespace == incident_files.pid_namespace()
+            and (counter := cgroups.counter_of(Path(f"/proc/{contact.pid}")))
         ):
-            counter = cgroups.counter_of(Path(f"/proc/{contact.pid}/cgroup").read_text())
-            rank.kills = cgroups.MemoryKills(counter) if counter else None
+            rank.cgroup = counter.stat().st_ino
+            if rank.cgroup not in self._kills:
+                self._kills[rank.cgroup] = cgroups.MemoryKills(counter)
 
     def _settle_end(self, process: RankProcess, rank: _Watched) -> None:
         snapshot, status = process.snapshot, process.exit_status
@@ -154,7 +153,8 @@ class Watchdog:
             crash = crash.revised(exit_status=status)
         else:
             thread = incident_files.read_aborting_thread(path)
-            was_killed = thread is None and rank.kills is not None and rank.kills.has_just_killed()
+            kills = self._kills.get(rank.cgroup)
+            was_killed = thread is None and kills is not None and kills.has_just_killed()
             crash = crash.revised(
                 lost=True,
                 aborted=thread is not None,

@@ -17,7 +17,7 @@ from otel_train.core.records import Progress, Snapshot, StepRecord
 from otel_train.core.settings import Settings
 from otel_train.core.sources import Source
 from otel_train.core.threads import Doorbell, start_thread
-from otel_train.export import incident_files
+from otel_train.export import incident_files, py_spy
 from otel_train.export.directory import fill_standard_descriptors
 from otel_train.export.node import NodeExport
 from otel_train.incidents.watch import News
@@ -101,6 +101,9 @@ class Monitor:
                 if session.allows(patches.SIGABRT):
                     with tolerating(OSError):  # SIGTERM's mark has said why there can be none
                         sigabrt_marker.add(node.file.path.with_suffix(incident_files.ABORT))
+        if self._settings.allow_ptrace:
+            with self._faults.shield("export", "allowing ptrace"):
+                py_spy.allow_reading()
         with self._faults.shield("export", "starting the watch for incidents"):
             self._incidents.start(self._node)
         with self._faults.shield("export", "starting the background thread"):

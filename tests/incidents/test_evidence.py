@@ -1,5 +1,6 @@
 """Evidence from real training in this process."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -239,21 +240,35 @@ def test_a_stack_that_py_spy_may_not_read_is_absent_with_the_reason(monkeypatch,
     assert "Its line is not known" in finding["advice"] and "SYS_PTRACE" in finding["advice"]
 
 
+def counter_in(process, membership, file, members):
+    (path := process / "root/sys/fs/cgroup" / file).parent.mkdir(parents=True)
+    path.write_text("oom_kill_disable 0\noom 9\noom_kill 2\n")
+    path.with_name("cgroup.procs").write_text(members)
+    (process / "cgroup").write_text(membership)
+    return path
+
+
 @pytest.mark.parametrize(
     ("membership", "file"),
     [
         ("0::/jobs/7\n", "jobs/7/memory.events"),
         ("0::/outside/the/container\n", "memory.events"),
+        ("0::/../cri-containerd-5f3a.scope\n", "memory.events"),  # as a sidecar reads it
         ("5:cpu:/\n4:memory:/jobs/7\n0::/\n", "memory/jobs/7/memory.oom_control"),
     ],
 )
-def test_a_kill_by_the_cgroups_limit_is_seen(tmp_path, membership, file):
-    (path := tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("oom_kill_disable 0\noom 9\noom_kill 2\n")
-    kills = cgroups.MemoryKills(cgroups.counter_of(membership, tmp_path))
-    assert not kills.has_just_killed()
-    path.write_text("oom_kill_disable 0\noom 9\noom_kill 3\n")
-    assert kills.has_just_killed()
+def test_a_kill_by_the_cgroups_limit_is_seen_after_the_process_has_gone(tmp_path, membership, file):
+    path = counter_in(tmp_path / "41", membership, file, "7\n41\n")
+    with contextlib.closing(cgroups.MemoryKills(cgroups.counter_of(tmp_path / "41"))) as kills:
+        assert not kills.has_just_killed()
+        path.write_text("oom_kill_disable 0\noom 9\noom_kill 3\n")
+        path.unlink()
+        assert kills.has_just_killed()
+
+
+def test_the_counter_of_a_cgroup_that_does_not_hold_the_rank_is_not_used(tmp_path):
+    counter_in(tmp_path / "41", "0::/../other\n", "memory.events", "4\n410\n")
+    assert cgroups.counter_of(tmp_path / "41") is None
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

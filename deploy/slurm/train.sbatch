@@ -24,9 +24,15 @@ trap 'rm -f "$targets"' EXIT
 # A job that is cancelled stays on the list until its nodes have reported that.
 trap : TERM
 
+# Each node's incidents go here as JSON, for `otel-train why`, and stay out of the job's output.
+export INCIDENTS_DIR=${INCIDENTS_DIR:-slurm-$SLURM_JOB_ID.incidents}
+
 # SLURM kills what is left of a task as it ends, so the task lasts until the end has been scraped.
 on_each_node() {
-  otel-train serve &
+  (
+    mkdir -p "$INCIDENTS_DIR" && exec >> "$INCIDENTS_DIR/$SLURMD_NODENAME.jsonl"
+    exec otel-train serve
+  ) &
   local endpoint=$! status=0
   torchrun --nproc-per-node "${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-gpu}}" "$@" &
   local training=$!

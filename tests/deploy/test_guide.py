@@ -11,7 +11,7 @@ PAGE = "docs/guides/kubernetes.md"
 
 def test_the_chart_is_written_out_and_renders_with_the_guides_values(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (_, *write_out), (helm, _install, *arguments) = commands(PAGE)
+    (_, *write_out), (helm, _install, *arguments) = commands(PAGE)[:2]
     assert main(write_out) == 0
     (values,) = blocks(PAGE, "yaml")
     (tmp_path / "values.yaml").write_text(values)

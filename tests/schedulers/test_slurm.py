@@ -4,13 +4,16 @@ import pytest
 import yaml
 
 from deploy.generator import rules
+from tests.support.incidents import output_of
 from tests.support.manual import commands
+from tests.support.ports import free_port
 from tests.support.processes import ROOT, Prometheus, eventually, fresh_node
 from tests.support.slurm import Slurm
 
 FINISHED, STOPPED, STEPPING = 0, 1, 3
 ENDS = ("normal", "cancelled", "time limit", "requeued")
-*GUIDES_OPTIONS, BATCH_SCRIPT = commands("docs/guides/slurm.md")[1][2:-3]
+_, SUBMIT, ASK_PROMETHEUS, ASK_FILES, RESTARTING = commands("docs/guides/slurm.md")
+*GUIDES_OPTIONS, BATCH_SCRIPT = SUBMIT[2:-3]
 SCRIPT = """
     otel_train.instrument(model, labels={"case": sys.argv[1]})
     print("GPUs:", os.environ["SLURM_GPUS_ON_NODE"], flush=True)
@@ -18,13 +21,26 @@ SCRIPT = """
         train(1)
         time.sleep(0.5)
 """
+HANGS_ONCE = """
+    torch.distributed.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(model)
+    otel_train.instrument(model, run_id="hangs")
+    train(5)
+    def read_shard():
+        time.sleep(600)
+    if (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == ("1", "0"):
+        read_shard()
+    train(5)
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+"""
 
 
 class Jobs:
     """One job for each way to end, all started at once."""
 
     def __init__(self, node, slurm):
-        self.slurm, self.folder = slurm, node.directory
+        self.node, self.slurm, self.folder = node, slurm, node.directory
         self.targets = node.directory / "targets"
         self.targets.mkdir()
         config = yaml.safe_load((ROOT / "deploy/prometheus/prometheus.yaml").read_text())
@@ -39,9 +55,11 @@ class Jobs:
                 *([] if is_whole else [*GUIDES_OPTIONS, "--gpus-per-node=1"]),  # the last one holds
                 *["--nodes=1", "--time=60", BATCH_SCRIPT, script, end, node.directory / end],
                 TARGETS_DIR=self.targets,
+                MASTER_PORT=free_port(),  # the script's own choice may be one of SLURM's here
                 RANKS_PER_NODE=2 if is_whole else None,
                 OTEL_METRICS_EXPORTER="prometheus",
                 OTEL_TRAIN_RUNTIME_DIR=node.directory,
+                INCIDENTS_DIR=node.directory / f"{end}.incidents",
             )
         for end in ENDS:
             self.wait_for(end, STEPPING)
@@ -113,3 +131,28 @@ def test_a_requeued_job_is_stopped_and_goes_on_as_the_same_run(jobs):
 
 def test_a_job_is_told_of_its_time_limit_and_is_stopped_before_it(jobs):
     assert jobs.ended("time limit") == ("FAILED", STOPPED)
+
+
+def test_a_hung_job_restarts_and_the_guides_commands_name_the_cause(jobs):
+    (targets := jobs.folder / "hung").mkdir()
+    discovery = {"files": [f"{targets}/*.json"]}
+    prometheus = Prometheus(jobs.node, {"job_name": "train", "file_sd_configs": [discovery]})
+    variables = dict(word.split("=") for word in RESTARTING[1:]) | {"OTEL_TRAIN_ABORT_AFTER": 10}
+    job = jobs.slurm.submit(
+        *["--nodes=1", "--gpus-per-node=2", f"--chdir={jobs.folder}", BATCH_SCRIPT],
+        jobs.node.write(HANGS_ONCE),
+        TARGETS_DIR=targets,
+        MASTER_PORT=free_port(),
+        OTEL_METRICS_EXPORTER="prometheus",
+        OTEL_TRAIN_RUNTIME_DIR=jobs.folder,
+        **variables,
+    )
+    eventually(lambda: jobs.slurm.state(job) in ("COMPLETED", "FAILED"), 180)
+    output = jobs.slurm.output(job)
+    assert jobs.slurm.state(job) == "COMPLETED", output
+    assert "exits with status 75" in output and '{"' not in output
+
+    own = {"http://prometheus:9090": prometheus.url, "RUN_ID": "hangs"}
+    files = jobs.folder.glob(ASK_FILES[2].replace("JOB_ID", job))
+    for words in ([own.get(word, word) for word in ASK_PROMETHEUS[1:]], [ASK_FILES[1], *files]):
+        assert "rank 1 on localhost was in `read_shard`" in " ".join(output_of(*words).split())

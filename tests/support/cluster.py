@@ -1,10 +1,13 @@
 """A real Kubernetes control plane on loopback. There is no kubelet: `run_pod` stands in for it."""
 
+import http.server
 import json
 import os
 import re
+import ssl
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import yaml
@@ -91,6 +94,48 @@ class Cluster:
             "--secure-port=0",
         )
         self._define_kinds()
+        self.sidecars = {}  # by the pod's name
+        self._kubelet = self._serve_logs()
+
+    def _serve_logs(self):
+        """The one route of a kubelet that `kubectl logs` needs, for the sidecars."""
+        sidecars = self.sidecars
+
+        class Logs(http.server.BaseHTTPRequestHandler):
+            def do_GET(self):
+                path, _, query = self.path.partition("?")
+                *_, pod, container = path.split("/")
+                sidecar = sidecars[pod][container]
+                lines = (sidecar.err + sidecar.out).splitlines(keepends=True)
+                tail = re.search(r"tailLines=(\d+)", query)
+                self.send_response(200)
+                self.end_headers()
+                self.wfile.write("".join(lines[-int(tail[1]) :] if tail else lines).encode())
+
+        server = http.server.HTTPServer(("127.0.0.1", free_port()), Logs)
+        context, folder = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self._node.directory
+        context.load_cert_chain(*(folder / f"certificates/apiserver.{x}" for x in ("crt", "key")))
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        return server
+
+    def schedule(self, pod, name):
+        """Put the pod on a node of that name."""
+        status = {
+            "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
+            "daemonEndpoints": {"kubeletEndpoint": {"Port": self._kubelet.server_port}},
+        }
+        node = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}, "status": status}
+        binding = {"apiVersion": "v1", "kind": "Binding", "target": {"name": name}}
+        binding["metadata"] = {key: pod["metadata"][key] for key in ("name", "namespace")}
+        for document in (node, binding):
+            self.kubectl("create", "-f", "-", stdin=json.dumps(document))
+
+    def set_status(self, pod, **status):
+        pod["status"] |= status
+        name, namespace = pod["metadata"]["name"], pod["metadata"]["namespace"]
+        patch = "--subresource=status", "--type=merge", "-p", json.dumps({"status": pod["status"]})
+        self.kubectl("patch", "pod", name, "--namespace", namespace, *patch)
 
     def _options(self):
         return [f"--kubeconfig={self.config}", f"--cache-dir={self._node.directory}/cache"]
@@ -107,6 +152,8 @@ class Cluster:
     def stop(self):
         """The API server spends half a minute on a graceful end."""
         self._server.kill()
+        self._kubelet.shutdown()
+        self._kubelet.server_close()
 
     def kubectl(self, *arguments, **options):
         return output("kubectl", *self._options(), *arguments, **options)
@@ -123,14 +170,7 @@ class Cluster:
 
     def run_pod(self, pod, address, *arguments, **overrides):
         """Run the pod's sidecars and containers as local processes, and give the latter."""
-        pod["status"] |= {"phase": "Running", "podIP": address, "podIPs": [{"ip": address}]}
-        patch = (
-            "--subresource=status",
-            "--type=merge",
-            "-p",
-            json.dumps({"status": pod["status"]}),
-        )
-        self.kubectl("patch", "pod", pod["metadata"]["name"], *patch)
+        self.set_status(pod, phase="Running", podIP=address, podIPs=[{"ip": address}])
         volumes = self._node.directory / pod["metadata"]["name"]
 
         def start(how, container, *more):
@@ -141,11 +181,15 @@ class Cluster:
             name, *rest = container["command"]
             variables |= {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "OTEL_METRICS_EXPORTER": None}
             variables["OTEL_TRAIN_LINGER"] = 1  # a sidecar outlives the test's Prometheus
+            # The pods share this machine's network, so each is kept to an address of its own.
+            if variables.get("OTEL_EXPORTER_PROMETHEUS_HOST") == "0.0.0.0":
+                variables["OTEL_EXPORTER_PROMETHEUS_HOST"] = address
             command = [Path(sys.executable).with_name(name), *rest, *more]
             return how(*command, cwd=ROOT, **variables | overrides)
 
         for sidecar in pod["spec"]["initContainers"]:
-            start(self._node.start, sidecar)
+            running = self.sidecars.setdefault(pod["metadata"]["name"], {})
+            running[sidecar["name"]] = start(self._node.start, sidecar)
             probe = sidecar["startupProbe"]["httpGet"]
             eventually(lambda probe=probe: get(f"http://{address}:{probe['port']}{probe['path']}"))
         return [start(self._node.launcher, each, *arguments) for each in pod["spec"]["containers"]]

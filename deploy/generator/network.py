@@ -17,9 +17,11 @@ from otel_train.core.network import LINK_DROP, OUT_OF_ORDER, PORT_ERROR, RETRANS
 
 # At most one host of a run, with the time at which it was found. It stays until the next step.
 SUSPECT = "run:train_host_network_errors:suspect"
-RISE = "host:train_host_network_errors:increase"
+# By `kind`, in the window: the highest count of any host, and the hosts that stand out.
+HIGHEST = "run:train_host_network_errors:max_increase"
+STANDING_OUT = "host:train_host_network_errors:high"
+_RISE = "host:train_host_network_errors:increase"
 _USUAL = "run:train_host_network_errors:usual"
-_STANDING_OUT = "host:train_host_network_errors:high"
 _SHARE = "host:train_host_network_errors:share"
 _HOST, _KIND = f"{RUN}, {MACHINE}", f"{RUN}, kind"
 
@@ -37,15 +39,13 @@ def _usual(times: float) -> str:
 
 
 def rules() -> Rules:
-    yield RISE, f"sum by ({_HOST}, kind) (increase({series('network_errors')}[{WINDOW}]))"
-    yield (
-        _USUAL,
-        f"quantile by ({_KIND}) (0.5, {RISE} unless topk by ({_KIND}) ({network.INVOLVED}, {RISE}))"
-        f"\nor min by ({_KIND}) ({RISE})",
-    )
-    many = " or ".join(f"{_of(RISE, kind)} >= {least}" for kind, least in network.LEAST.items())
-    yield _STANDING_OUT, f"({many}) >= {_usual(network.CONTRAST)}\nor {_of(RISE, LINK_DROP)} > 0"
-    tcp = f"({_of(RISE, RETRANSMISSION, OUT_OF_ORDER)} and on ({_KIND}) {_STANDING_OUT})"
+    yield _RISE, f"sum by ({_HOST}, kind) (increase({series('network_errors')}[{WINDOW}]))"
+    yield HIGHEST, f"max by ({_KIND}) ({_RISE})"
+    rest = f"{_RISE} unless topk by ({_KIND}) ({network.INVOLVED}, {_RISE})"
+    yield _USUAL, f"quantile by ({_KIND}) (0.5, {rest})\nor min by ({_KIND}) ({_RISE})"
+    many = " or ".join(f"{_of(_RISE, kind)} >= {least}" for kind, least in network.LEAST.items())
+    yield STANDING_OUT, f"({many}) >= {_usual(network.CONTRAST)}\nor {_of(_RISE, LINK_DROP)} > 0"
+    tcp = f"({_of(_RISE, RETRANSMISSION, OUT_OF_ORDER)} and on ({_KIND}) {STANDING_OUT})"
     excess = f"({tcp} - {_usual(network.BACKGROUND)} > 0)"
     yield _SHARE, f"{excess} / on ({_KIND}) group_left () sum by ({_KIND}) {excess}"
     # The window has moved past a link's drop by the time that the hang pages.
@@ -58,10 +58,10 @@ def rules() -> Rules:
 
 
 def _found() -> str:
-    drops, errors = (_of(_STANDING_OUT, kind) for kind in (LINK_DROP, PORT_ERROR))
+    drops, errors = (_of(STANDING_OUT, kind) for kind in (LINK_DROP, PORT_ERROR))
     both = f"sum by ({_HOST}) ({_SHARE})"
     leading = f"{both} > on ({RUN}) group_left () max by ({RUN}) ({both}) - {network.LEAD}"
-    uncounted = f"{HOSTS} unless on ({_HOST}) {_of(RISE, RETRANSMISSION)}"
+    uncounted = f"{HOSTS} unless on ({_HOST}) {_of(_RISE, RETRANSMISSION)}"
     return (
         f"{_if_alone(drops)}\n"
         f"or {_if_alone(errors)} unless on ({RUN}) {drops}\n"

@@ -228,6 +228,9 @@ groups:
   - record: host:train_host_network_errors:increase
     expr: |-
       sum by (namespace, run_id, host, node, pod, kind) (increase(train_host_network_errors_total[300s]))
+  - record: run:train_host_network_errors:max_increase
+    expr: |-
+      max by (namespace, run_id, kind) (host:train_host_network_errors:increase)
   - record: run:train_host_network_errors:usual
     expr: |-
       quantile by (namespace, run_id, kind) (0.5, host:train_host_network_errors:increase unless topk by (namespace, run_id, kind) (3, host:train_host_network_errors:increase))

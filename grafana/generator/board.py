@@ -19,7 +19,8 @@ from otel_train.core.rollups import STATUS
 
 TAG = "otel-train"
 # A column whose label no row has is left out.
-RANK_LABELS = {"rank": "Rank", "host": "Host", "node": "Node", "pod": "Pod"}
+MACHINE_LABELS = {"host": "Host", "node": "Node", "pod": "Pod"}
+RANK_LABELS = {"rank": "Rank", **MACHINE_LABELS}
 
 
 def link(board: str, **cells: str) -> str:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from grafana_foundation_sdk.builders import dashboard
 
-from deploy.generator.incidents import NEW_INCIDENTS, OPEN_INCIDENTS
 from grafana.generator.panels import SOURCE
-from grafana.generator.queries import figure, highest, of_run
+from grafana.generator.queries import figure, highest, of_run, seen_incidents
 from otel_train.core.rollups import CURRENT
 
 
@@ -27,10 +26,10 @@ def _mark(name: str, colour: str, seconds: str, title: str) -> dashboard.Annotat
 def marks() -> list[dashboard.AnnotationQuery]:
     started = highest(of_run(CURRENT, 'rank="0"'))
     saved = highest(figure("last_checkpoint_time", "max"))
-    seen = " or ".join(highest(of_run(name)) for name in (OPEN_INCIDENTS, NEW_INCIDENTS))
+    seen = seen_incidents(highest)
     incidents = f'label_replace(topk(20, {seen}), "rank", "rank $1", "rank", "(.+)")'
     return [
         _mark("Restarts", "yellow", f"max(floor({started}))", "Rank 0 started"),
         _mark("Checkpoints", "purple", f"max(floor({saved}))", "Checkpoint"),
-        _mark("Incidents", "red", incidents, "{{kind}}").tag_keys("place,rank,host,node,pod"),
+        _mark("Incidents", "red", incidents, "{{kind}}").tag_keys("role,place,rank,host,node,pod"),
     ]

@@ -6,7 +6,7 @@ from typing import Any
 
 from deploy.generator.promql import PROCESS, WHO, series
 from deploy.generator.recording import NONZERO, RISES, THROTTLED, TROUBLE
-from grafana.generator import parts
+from grafana.generator import failures, parts
 from grafana.generator.board import RANK_LABELS, RANK_LINK, board
 from grafana.generator.panels import Column, Panel, Steps, graph, stat, table
 from grafana.generator.queries import (
@@ -139,6 +139,7 @@ def build() -> dict[str, Any]:
     throttled = f"group by (rank) ({highest(of_run(THROTTLED))})"
     panels = [
         *_headlines(),
+        failures.of_one_run(),
         *parts.panels(),
         graph(
             "Peaks against capacity",

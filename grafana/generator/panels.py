@@ -20,6 +20,7 @@ from otel_train.core.rollups import Status
 Panel = stats.Panel | tables.Panel | graphs.Panel
 Row = dashboard.Row
 Steps = Sequence[tuple[float | None, str]]
+Links = Mapping[str, tuple[str, str]]
 
 SOURCE = options.DataSourceRef(type_val="prometheus", uid="${datasource}")
 UNKNOWN = "unknown"
@@ -43,6 +44,11 @@ STATUS_NAMES = model.ValueMap(
         for status in Status
     }
 )
+
+
+def verdicts(*texts: tuple[str, str]) -> model.ValueMap:
+    """A text and a colour for each of the values 0, 1 and so on."""
+    return model.ValueMap({str(n): model.ValueMappingResult(*text) for n, text in enumerate(texts)})
 
 
 def _thresholds(steps: Steps) -> dashboard.ThresholdsConfig:
@@ -155,11 +161,13 @@ def table(
     absent: str = UNKNOWN,
     descending: bool = True,
     widths: Mapping[str, int] | None = None,
-    links: Mapping[str, tuple[str, str]] | None = None,
+    links: Links | None = None,
+    words: Mapping[str, Mapping[str, str]] | None = None,
 ) -> tables.Panel:
     """Rows are joined on their labels, and sorted by the first column.
 
     `labels` maps each label to its heading, and `links` a heading to a link's title and URL.
+    `words` maps a heading to what is shown for each of its label's values.
     """
     panel = _table(title, description, [column.expression for column in columns], absent)
     values = [f"Value #{letter}" for letter in ascii_uppercase] if len(columns) > 1 else ["Value"]
@@ -194,6 +202,9 @@ def table(
         settings[heading]["custom.width"] = width
     for heading, (text, url) in (links or {}).items():
         settings[heading]["links"] = [{"title": text, "url": url}]
+    for heading, texts in (words or {}).items():
+        results = {value: model.ValueMappingResult(text) for value, text in texts.items()}
+        settings[heading]["mappings"] = [model.ValueMap(results)]
     for heading, properties in settings.items():
         panel.override_by_name(heading, _properties(properties))
     return panel

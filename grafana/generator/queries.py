@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from deploy.generator import promql
+from deploy.generator.incidents import NEW_INCIDENTS, OPEN_INCIDENTS
 from otel_train.core.catalogue import BY_FIELD
 from otel_train.core.rollups import rollup
 
@@ -73,3 +76,10 @@ def lowest(selector: str) -> str:
 def last(selector: str) -> str:
     """The last value in the board's time range, which a run that has ended still has."""
     return f"last_over_time({selector}[$__range])"
+
+
+def seen_incidents(over_time: Callable[[str], str]) -> str:
+    """The ranks that only waited for a peer, or lost one, are not named."""
+    own = (over_time(of_run(name, 'role!="effect"')) for name in (OPEN_INCIDENTS, NEW_INCIDENTS))
+    effects = over_time(of_run(OPEN_INCIDENTS, 'role="effect"'))
+    return " or ".join([*own, f"max without ({promql.WHO}) ({effects})"])

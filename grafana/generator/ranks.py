@@ -7,7 +7,7 @@ from typing import Any
 from deploy.generator.hangs import COLLECTIVES, SUSPICION
 from deploy.generator.promql import PROCESS, REPLACED, WHO, series
 from deploy.generator.recording import EXCESS, WORST_EXCESS
-from grafana.generator import failures
+from grafana.generator import failures, network
 from grafana.generator.board import RANK_LABELS, RANK_LINK, board, status
 from grafana.generator.panels import Column, Panel, Steps, graph, grid, stat, table
 from grafana.generator.queries import each_rank, figure, highest, last, of_ranks, of_run, one_rank
@@ -63,7 +63,9 @@ def _behind() -> Panel:
     count = of_ranks(COLLECTIVES)
     lag = f"max by (pp_rank) ({count}) - on (pp_rank) group_right () {count}"
     # Only while the run is overdue. As it steps, ranks differ by when they were scraped.
-    score = f"topk(10, max by (rank, host) ({of_ranks(SUSPICION)}))"
+    waiting = of_ranks(series("incident"), 'role="effect"')
+    suspects = f"{of_ranks(SUSPICION)} unless on (rank, host) {waiting}"
+    score = f"topk(10, max by (rank, host) ({suspects}))"
     # irate reads the last two samples. $__rate_interval may hold only one at a 60 s scrape.
     working = f"irate({of_ranks(series('busy_seconds'))}[5m]) unless {of_ranks(REPLACED)}"
 
@@ -95,7 +97,7 @@ def _behind() -> Panel:
                     for some in (f'rank=~".*[{digit}{digit + 5}]"' for digit in range(5))
                 ),
             ],
-            absent="No step is overdue",
+            absent="No step is overdue, or every rank that reports only waits for a peer",
             widths=_NARROW,
             links=RANK_LINK,
         )
@@ -133,10 +135,11 @@ def build() -> dict[str, Any]:
         )
         .decimals(1)
         .span(6),
+        failures.of_one_run(),
+        failures.silent_hosts().span(24).height(4),
         _slowest().span(24).height(8),
         _behind(),
         failures.incidents().span(24).height(6),
-        failures.of_one_run().span(24).height(5),
         _grid().span(12).height(10),
         graph(
             "Busy time over the stage's median",
@@ -169,5 +172,6 @@ def build() -> dict[str, Any]:
         .min(0)
         .decimals(0)
         .span(12),
+        *network.panels(),
     ]
     return board("ranks", "Ranks", "Which rank is slow or stuck, and on which host.", panels)

@@ -35,7 +35,11 @@ def _headlines() -> list[Panel]:
     # The count becomes a label, to stand beside the world size, which is one. The panel's text is
     # made from the two, so neither may be absent.
     count = f'count_values("running", sum({running}) or vector(0))'
-    size = f"topk(1, {of_run(rollups.INFO)}) or on () {labelled('vector(1)', 'world_size', '?')}"
+    earlier = f"group by (world_size) ({last(of_run(rollups.INFO))})"
+    size = (
+        f"topk(1, {of_run(rollups.INFO)}) or on () ({earlier} and on () count({earlier}) == 1)"
+        f" or on () {labelled('vector(1)', 'world_size', '?')}"
+    )
     ranks = f"{count} * on () group_left (world_size) ({size})"
     return [
         status(),
@@ -74,6 +78,8 @@ def _headlines() -> list[Panel]:
             f"max({last(of_run(rollups.GOODPUT))})",
             "percentunit",
         ).decimals(1),
+        failures.of_one_run(),
+        failures.silent_hosts().span(24).height(4),
         alerts(RUN, with_run=False).span(15).height(4),
         stat("Ranks running", "Against the world size.", ranks)
         .display_name("${__field.labels.running} of ${__field.labels.world_size}")
@@ -202,7 +208,6 @@ def build() -> dict[str, Any]:
         *layers.row(),
         Row("Across restarts"),
         *lifetime.of_one_run(),
-        failures.of_one_run().span(15).height(9),
         *scalars.each_scalar(),
     ]
     return board("run", "Run", "Whether one run is stepping, learning and fast.", panels)

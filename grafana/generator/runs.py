@@ -56,8 +56,10 @@ def build() -> dict[str, Any]:
         stat("Tokens/s", "Over all runs that count tokens.", f"sum({tokens})", "sishort").span(6),
         runs.span(24).height(9),
         alerts(NAMESPACE, with_run=True).span(24).height(6),
-        lifetime.of_all_runs().span(24).height(7),
+        failures.of_all_runs().span(24).height(6),
         *failures.nodes(),
+        lifetime.of_namespaces().span(24).height(5),
+        lifetime.of_all_runs().span(24).height(7),
         graph(
             "Tokens/s",
             "The ten fastest runs.",

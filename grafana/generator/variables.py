@@ -22,13 +22,14 @@ def _picker(name: str, label: str, expression: str) -> Any:
     """By a query. With Prometheus's series API, Grafana's `label_values` puts double quotes in
     place of backticks, and finds no series that lacks a label to match, such as `namespace`.
     """
+    order = model.VariableSort  # Grafana 13.0 drops the natural and the case-insensitive orders
     variable = (
         dashboard.QueryVariable(name)
         .label(name.capitalize())
         .datasource(SOURCE)
         .query(f"query_result(group by ({label}) ({expression}))")
         .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
-        .sort(model.VariableSort.NATURAL_ASC)
+        .sort(order.NUMERICAL_ASC if label == "rank" else order.ALPHABETICAL_ASC)
         .allow_custom_value(False)
         # A backtick would end the string that the value is put in.
         .regex(rf'/^\{{{label}="([^`]*)"\}} /')

@@ -1,10 +1,13 @@
 """Feeds a Prometheus with made-up runs, for drawing the boards. It prints the URL and goes on.
 
 Run `python -m grafana.preview.fleet`. One rank of the largest run turns slow after ten minutes.
+After three, the run `bad-batch` crashes, `dead-node` loses a host, and a link of `lossy-link`
+starts to lose packets.
 """
 
 from __future__ import annotations
 
+import math
 import time
 from collections import defaultdict
 
@@ -12,6 +15,9 @@ from benchmarks import hosts
 from deploy.generator import rules
 from tests.support import fleet
 from tests.support.processes import Prometheus, fresh_node
+from tests.support.promtool import Story
+
+_WAIT = "train.py:train_step"
 
 
 def stage(ranks: list[fleet.Rank], minutes: float) -> None:
@@ -35,27 +41,60 @@ def stage(ranks: list[fleet.Rank], minutes: float) -> None:
             rank.collectives_behind = stuck
         elif rank.run_id == "sft-support" and minutes > 8:
             rank.state = "finished"
+        elif rank.run_id == "bad-batch" and minutes > 3 and rank.state == "running":
+            fail(rank, "data.py:collate" if rank.rank == 11 else None)
+        elif rank.run_id == "dead-node" and minutes > 3 and rank.state == "running":
+            rank.held_in, rank.busy_share = "backward", 0
+            rank.incident = {"kind": "stall", "place": _WAIT, "role": "effect"}
+            if minutes > 9:
+                fail(rank, None)
+        elif rank.run_id == "lossy-link" and rank.rank % hosts.RANKS_PER_HOST == 0:
+            lossy = max(minutes - 3, 0)
+            lost = {"tcp_retransmission": (16, 24), "tcp_out_of_order": (8, 16)}
+            rank.network_errors = {
+                kind: int(20 * minutes + 3000 * lossy * (rank.rank in ends))
+                for kind, ends in lost.items()
+            }
+
+
+def fail(rank: fleet.Rank, place: str | None) -> None:
+    """With no place of its own, it has lost a peer."""
+    role = "cause" if place else "effect"
+    rank.state, rank.incident = "failed", {"kind": "crash", "place": place or _WAIT, "role": role}
+
+
+def is_gone(host: str, minutes: float) -> bool:
+    """A failed job's pods go a minute after it."""
+    return minutes > {"gpu-e-2": 3}.get(host, {"gpu-d": 4, "gpu-e": 10}.get(host[:5], math.inf))
 
 
 def main() -> None:
     started = time.time()
     runs = {"llama-8b-pretrain": (64, 4, 2), "moe-ablation": (16, 2, 1), "sft-support": (8, 1, 1)}
+    runs |= {"bad-batch": (16, 1, 1), "dead-node": (32, 1, 1), "lossy-link": (32, 1, 1)}
     by_host = defaultdict(list)
-    for letter, (name, (size, pp, tp)) in zip("abc", runs.items(), strict=True):
+    for letter, (name, (size, pp, tp)) in zip("abcdef", runs.items(), strict=True):
         fields = {"run_id": name, "pp": pp, "tp": tp, "noise": 1, "first_step": 400}
         for rank in fleet.job(size, started, hosts.RANKS_PER_HOST, f"gpu-{letter}", **fields):
             by_host[rank.host].append(rank)
     with fresh_node() as node:
-        renderer = hosts.Renderer(node.directory)
 
-        def body_of(host: str) -> bytes:
+        def body_of(host: str) -> bytes | None:
             now, ranks = time.time(), by_host[host]
+            if is_gone(host, (now - started) / 60):
+                return None
             stage(ranks, (now - started) / 60)
             for rank in ranks:
                 rank.advance(now)
-            return renderer.body([rank.snapshot(now) for rank in ranks])
+            page = Story()  # which keeps the age of a rank that has ended, unlike a Renderer
+            page.now, page.ranks = now, ranks
+            return bytes(page.metrics_page(), "utf-8")
 
         job = hosts.serve(by_host, body_of)
+        for target in job["static_configs"]:
+            host = target["labels"]["instance"]
+            team = "research" if host < "gpu-d" else "product"
+            target["labels"] |= {"namespace": team, "node": f"node-{host[4:]}"}
         print(Prometheus(node, job, rules.filled(), seconds=15).url, flush=True)
         time.sleep(3 * 3600)
 

@@ -3,7 +3,15 @@ import re
 import pytest
 
 from otel_train.core.catalogue import METRICS
-from tests.support.boards import BOARDS, MARKS, PANELS, TARGETS, expression_of, interpolate
+from tests.support.boards import (
+    BOARDS,
+    MARKS,
+    OF_HOSTS_FAULTS,
+    PANELS,
+    TARGETS,
+    expression_of,
+    interpolate,
+)
 from tests.support.processes import ROOT
 from tests.support.promtool import STATUS_FIELDS, Story
 
@@ -17,6 +25,9 @@ TRAINERS = {
     None: ["loss/value_avg", "reward_std", "weekly", "grad_accum", "cross_entropy", "epoch"],
 }
 SCALARS = {name: 0.5 for names in TRAINERS.values() for name in names}
+NO_ERRORS = dict.fromkeys(
+    ("tcp_retransmission", "tcp_out_of_order", "infiniband_error", "infiniband_link_drop"), 0
+)
 
 
 def asked(board, title, kind="stat", column=0):
@@ -69,13 +80,14 @@ def test_at_a_60_s_scrape_and_after_a_move_every_query_has_data(tmp_path):
     story.set(3, incident={"kind": "crash"})
     story.wait(2).start(hosts="spare", first_step=100, restarts=1, held_in="startup")
     story.set(scalars=SCALARS, layers_step=100, memory_seconds_left=1e6).set(3, checksum=1).wait(2)
-    story.set(held_in=None, saved_at=660.0).wait(2)
+    story.set(held_in=None, saved_at=660.0).set(0, network_errors=NO_ERRORS).wait(2)
     del story.ranks[:4]
     story.wait(4).set(3, ooms=1, retries=1, ecc_errors=1).wait(1).set(held_in="eval").wait(3)
     answers = [
         (f"count({interpolate(target['expr'], 'llama', 3)}) > bool 0", 1)
         for _, panel, target in TARGETS
         if not re.search(r"\[(05|16|27|49)]", target["expr"])  # rank 3 is chosen
+        and panel["title"] not in OF_HOSTS_FAULTS
     ]
     values = {
         asked("run", "Step"): 100 + 7 * 30,
@@ -142,7 +154,8 @@ def test_an_hour_later_the_boards_name_the_rank_that_failed_and_the_nodes_to_dra
     llama = on_nodes(Story(fields), "good", "bad").wait(2)
     fail(on_nodes(fail(llama, 3, ooms=1, incident=oom).start(), "bad", "good").wait(2), 1)
     silent = on_nodes(Story(fields, run_id="silent"), "good", "bad").wait(3).remove(2, 3)
-    silent.set(held_in="backward").wait(10).set(state="failed").wait(2).remove()
+    lost_peer = {"kind": "crash", "role": "effect"}
+    silent.set(held_in="backward").wait(10).set(state="failed", incident=lost_peer).wait(2).remove()
     unscraped = on_nodes(Story(fields, run_id="unscraped"), "good", "fine").wait(2)
     unscraped.remove(2, 3).wait(5).set(state="finished").wait(1).remove()
     slow = on_nodes(Story(fields, run_id="slow"), "good", "hot").set(3, busy_share=0.9).wait(12)
@@ -265,10 +278,10 @@ def test_the_ranks_running_always_have_the_labels_that_the_panel_writes(tmp_path
     moments = {("4", "4"): story.now}
     story.set(has_layout=True, held_in=None).wait(2)
     moments["0", "4"] = story.set(state="failed").wait(2).now
-    moments["0", "?"] = story.remove().wait(3).now
+    gone = story.remove().wait(3).now
     answers = [
         (asked("run", "Ranks running"), [({"running": running, "world_size": size}, 1)], at)
-        for (running, size), at in moments.items()
+        for (running, size), at in (*moments.items(), (("0", "4"), gone))
     ]
     story.check(tmp_path, answers)
 
@@ -284,3 +297,112 @@ def test_a_run_with_no_namespace_is_offered(tmp_path):
     query = re.fullmatch(r"query_result\((.*)\)", pickers["run"])[1]
     story = Story(target={"namespace": ""}).wait(2).remove().wait(3)
     story.check(tmp_path, [(interpolate(query, ""), [({"run_id": "llama"}, 1)])])
+
+
+def test_the_pickers_have_an_order_that_grafana_13_0_keeps():
+    """It keeps only alphabetical (1, 2) and numerical (3, 4) order."""
+    for board in BOARDS.values():
+        orders = {v["name"]: v["sort"] for v in board["templating"]["list"] if v["type"] == "query"}
+        assert orders.pop("rank") == 3 and set(orders.values()) == {1}
+
+
+@pytest.mark.parametrize("board", ["run", "ranks", "memory"])
+def test_what_failed_comes_straight_after_the_headlines(board):
+    others = [panel["title"] for panel in BOARDS[board]["panels"] if panel["type"] != "stat"]
+    assert others[0] == "Who failed first"
+
+
+def test_a_dead_host_is_told_from_one_that_only_missed_its_scrapes(tmp_path):
+    story = Story((*STATUS_FIELDS, "incident", "collectives")).remove().start(6).wait(2)
+    story.unreachable = {"node-0"}
+    story.wait(3).unreachable = set()
+    story.wait(2).remove(4, 5).set(held_in="backward").set(0, collectives_behind=1)
+    story.set(incident={"kind": "stall", "role": "effect"}).wait(9)
+    noticed, sequel = (asked("run", "Hosts that went silent", "table", n) for n in range(2))
+    answers = {
+        # They fell silent at 120 s and at 420 s, which takes a scrape and an evaluation to notice.
+        f"floor({noticed} / 1e5 - 1.2)": [
+            ({"host": "node-0"}, 0),
+            ({"host": "node-2"}, 3),
+        ],
+        asked("ranks", "In a hang: who is behind, and where", "table"): [],
+        sequel: [({"host": "node-0"}, 1), ({"host": "node-2"}, 2)],
+        f"count by (run_id, state, host, rank) ({asked('runs', 'Who failed first', 'table')})": [
+            ({"run_id": "llama", "state": "silent", "host": "node-2"}, 1)
+        ],
+    }
+    story.check(tmp_path, answers.items())
+
+
+def recorded(story, name, minutes, value=1, **labels):
+    """As if a rule had given this series, from now on."""
+    pairs = {"namespace": "ml", "run_id": "llama", **labels}.items()
+    return story.also(name + "{" + ",".join(f'{k}="{v}"' for k, v in pairs) + "}", minutes, value)
+
+
+def test_an_attempt_has_the_last_name_that_it_was_given_and_no_victim_is_named(tmp_path):
+    first, story = "run:train_failure_timestamp_seconds:first", Story().remove()
+    recorded(story, first, 2, 50, attempt=1, state="lost", host="hasty").wait(2)
+    recorded(story, first, 2, 51, attempt=1, state="failed", host="bad").wait(2)
+    recorded(story, first, 2, 49, attempt=1, state="unknown").wait(2)
+    recorded(story, first, 2, 300, attempt=2, state="stopped", host="evicted").wait(2)
+    recorded(story, first, 2, 400, attempt=3, state="unknown")
+    for role, host in (("cause", "bad"), ("effect", "good"), ("effect", "fine")):
+        name = "run:train_incident_timestamp_seconds:open"
+        recorded(story, name, 2, kind="crash", role=role, host=host)
+    answers = {
+        f"count by (state, host) ({asked('run', 'Who failed first', 'table')})": [
+            ({"state": "failed", "host": "bad"}, 1),
+            ({"state": "stopped", "host": "evicted"}, 1),
+            ({"state": "unknown"}, 1),
+        ],
+        asked("runs", "Nodes that failed first", "table"): [({"machine": "bad"}, 1)],
+        f"count by (role, host) ({asked('run', 'Incidents', 'table')})": [
+            ({"role": "cause", "host": "bad"}, 1),
+            ({"role": "effect"}, 1),
+        ],
+    }
+    story.wait(5).check(tmp_path, answers.items(), rules=without_rules(tmp_path))
+
+
+def without_rules(folder):
+    (folder / "none.yaml").write_text(
+        "groups: [{name: otel-train, rules: []}, {name: otel-train-trends, rules: []}]"
+    )
+    return folder / "none.yaml"
+
+
+def test_a_namespace_totals_the_gpu_hours_of_its_runs_and_those_that_were_lost(tmp_path):
+    story = Story().remove()
+    lives = {
+        ("ml", "a"): {"kept": 70, "repeated": 8, "downtime": 2, "stall": 0, "checkpoint": 20},
+        ("ml", "b"): {"kept": 50, "repeated": 0, "downtime": 10, "stall": 30, "startup": 10},
+        ("speech", "a"): {"kept": 9, "repeated": 0, "downtime": 0, "stall": 0, "eval": 1},
+    }
+    for (namespace, run_id), parts in lives.items():
+        for part, hours in parts.items():
+            labels = {"namespace": namespace, "run_id": run_id, "part": part}
+            recorded(story, "run:train_lifetime_gpu_seconds:sum", 1, hours * 3600, **labels)
+    columns = [(200, 10), (50, 0), (0.25, 0), (8, 0), (12, 0), (30, 0), (2, 1), (400, 20), (100, 0)]
+    answers = [
+        (
+            asked("runs", "GPU-hours by namespace", "table", column),
+            [({"namespace": "ml"}, ml), ({"namespace": "speech"}, speech)],
+        )
+        for column, (ml, speech) in enumerate(columns)
+    ]
+    story.wait(20).check(tmp_path, answers, rules=without_rules(tmp_path))
+
+
+def test_the_node_with_a_bad_link_is_told_from_its_peer(tmp_path):
+    story = Story((*STATUS_FIELDS, "network_errors")).set(0, 2, network_errors=NO_ERRORS).wait(6)
+    story.set(0, network_errors=NO_ERRORS | {"tcp_retransmission": 900})
+    story.set(2, network_errors=NO_ERRORS | {"infiniband_link_drop": 1}).wait(9)
+    answers = {
+        asked("ranks", "Hosts with network errors", "table"): [
+            ({"host": "node-0", "kind": "tcp_retransmission"}, 0),
+            ({"host": "node-1", "kind": "infiniband_link_drop"}, 1),
+        ],
+        asked("runs", "Nodes with network faults", "table", 1): [({"machine": "node-1"}, 1)],
+    }
+    story.check(tmp_path, answers.items())

@@ -11,7 +11,7 @@ from statistics import fmean
 import pytest
 
 from deploy.generator import rules
-from tests.support.boards import TARGETS, ask, expression_of, interpolate
+from tests.support.boards import OF_HOSTS_FAULTS, TARGETS, ask, expression_of, interpolate
 from tests.support.processes import ROOT, eventually, fresh_node
 
 SCRAPE = int(os.environ.get("BOARDS_SCRAPE_SECONDS", "1"))
@@ -53,9 +53,10 @@ def test_every_query_has_data_and_the_headlines_are_right_after_a_move_to_anothe
         # This job has no failure, and its script logs only a reward.
         quiet = ("Who failed first", "Nodes that failed first", "Eval loss", "KL divergence")
         quiet += ("Accuracy", "Entropy", "Completion length", "Nodes that straggled")
-        quiet += ("Memory that grows", "Replicas that drifted")
+        quiet += ("Memory that grows", "Replicas that drifted", *OF_HOSTS_FAULTS)
         empty = [entry for entry in TARGETS if entry[1]["title"] not in quiet]
         empty = [entry for entry in empty if ".*[49]" not in entry[2]["expr"]]  # no such rank
+        empty = [entry for entry in empty if "infiniband" not in entry[2]["expr"]]
 
         def all_have_answered():
             # Rank 1 is the slow one, and rank 2 has the OOMs.

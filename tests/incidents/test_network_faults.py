@@ -46,6 +46,9 @@ MEASURED = {
     "5% lost outbound, small": (tcp([2, 3, 213, 10], [0, 168, 0, 41]), None),
     "5% lost inbound, large": (LOSS_INBOUND, None),
     "5% lost outbound, large": (tcp([30, 169, 13609, 132], [9, 847, 8, 26]), None),
+    "healthy, three hosts": (tcp([294, 391, 283], [29, 12, 19]), None),
+    "1% lost, large, three hosts": (tcp([7720, 66, 6887], [36, 485, 589]), "node-2"),
+    "5% lost, small, three hosts": (tcp([76, 38, 110], [23, 86, 111]), None),
     "cut off, small": (tcp([0, 0, 0, 5], [0, 0, 0, 0]), None),
     "cut off, large": (tcp([0, 5, 10, 5], [0, 0, 0, 0]), None),
 }
@@ -159,9 +162,10 @@ def test_both_ends_of_a_bad_path_are_given_and_neither_is_blamed():
 
 def test_errors_of_another_time_blame_no_node():
     long_ago = Incident("slow_step", 50, "", 100, SLOW, steps=(50,))
-    for finding in (found(QUIET, totals=DROP), found(DROP, long_ago)):
-        assert not finding.ranks
-        assert "Since the run began, the counters show InfiniBand link drops" in finding.details[-1]
+    hang, past = found(QUIET, totals=DROP), found(DROP, long_ago)
+    assert not hang.ranks and "show nothing unusual" in hang.details[-1]
+    assert not past.ranks
+    assert "Since the run began, the counters show InfiniBand link drops" in past.details[-1]
 
 
 def test_a_hang_in_a_ranks_own_code_is_not_put_down_to_the_network():

@@ -12,6 +12,12 @@ BOARDS = {
 PANELS = [(name, p) for name in BOARDS for p in BOARDS[name]["panels"] if p["type"] != "row"]
 TARGETS = [(board, panel, target) for board, panel in PANELS for target in panel["targets"]]
 MARKS = {mark["name"]: mark["expr"] for mark in BOARDS["run"]["annotations"]["list"]}
+# These have rows only where a host has died, or its network has failed.
+OF_HOSTS_FAULTS = (
+    "Hosts that went silent",
+    "Hosts with network errors",
+    "Nodes with network faults",
+)
 
 
 def interpolate(expression, run, rank=None, seconds=3600, scrape_seconds=60, price="2"):

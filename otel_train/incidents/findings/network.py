@@ -33,9 +33,9 @@ def elaborate(finding: Finding, run: RunState) -> Finding:
     if found := network.suspect(recent, has_every_host=hosts == set(recent) and not run.missing):
         return _naming(finding, run, found, recent[found.host])
     # Errors at some other time of the run may have nothing to do with this, so they name no node.
-    totals = _by_host(run, lambda rank: rank.snapshot.network_errors)
-    detail = _lead(recent, _RECENTLY) or _lead(totals, "since the run began")
-    detail = detail or _nothing(len(recent or totals), len(hosts), _RECENTLY if recent else "")
+    errors = recent or _by_host(run, lambda rank: rank.snapshot.network_errors)
+    period = _RECENTLY if recent else "since the run began"
+    detail = _lead(errors, period) or _nothing(len(errors), len(hosts), period)
     return replace(finding, details=(*finding.details, detail))
 
 
@@ -120,7 +120,7 @@ def _nothing(counted: int, hosts: int, period: str) -> str:
     whose = "The hosts' network counters"
     if 0 < counted < hosts:
         whose = f"The network counters of {counted:,} of the {hosts:,} hosts"
-    show = f"show nothing unusual {period}".strip() if counted else "are not known"
+    show = f"show nothing unusual {period}" if counted else "are not known"
     return f"{whose} {show}, so we cannot tell whether a node's network is at fault."
 
 

@@ -44,24 +44,21 @@ def _own_endpoint() -> str:
 
 def _complete(text: str) -> str:
     try:
-        url = urllib.parse.urlsplit(text if "://" in text else f"http://{text}")
-        if url.scheme not in ("http", "https") or not url.hostname:
-            raise ValueError("it needs a host, and http or https")
-        place = url.netloc if url.port or "://" in text else f"{url.netloc}:{DEFAULT_PORT}"
+        url = web.completed(text, DEFAULT_PORT)
     except ValueError as error:
         raise CommandError(f"{text!r} is no endpoint: {error}") from None
     path = url.path.rstrip("/").removesuffix("/incidents")
-    return url._replace(netloc=place, path=path or "/metrics").geturl()
+    return url._replace(path=path or "/metrics").geturl()
 
 
 def _each_address(url: str) -> list[str]:
     """A name with several addresses, such as a headless Service's, stands for all of them.
 
-    A host's IPv4 and IPv6 addresses are one endpoint, so only one family counts. Behind TLS, the
-    name is what the server knows.
+    A host's IPv4 and IPv6 addresses are one endpoint, so only one family counts. Behind TLS or on
+    the web's own port there is a proxy, which goes by the name.
     """
     parts, families = urllib.parse.urlsplit(url), dict[int, set[str]]()
-    if parts.scheme == "http":
+    if parts.scheme == "http" and parts.port not in (None, 80):
         with contextlib.suppress(OSError, UnicodeError):  # the request will name the cause
             for *_, address in socket.getaddrinfo(parts.hostname, None, type=socket.SOCK_STREAM):
                 found = str(address[0])
@@ -70,7 +67,7 @@ def _each_address(url: str) -> list[str]:
     if len(most) < 2 or launch.is_loopback(parts.hostname or ""):
         return [url]
     hosts = (f"[{host}]" if ":" in host else host for host in sorted(most))
-    return [parts._replace(netloc=f"{host}:{parts.port or 80}").geturl() for host in hosts]
+    return [parts._replace(netloc=f"{host}:{parts.port}").geturl() for host in hosts]
 
 
 @dataclass

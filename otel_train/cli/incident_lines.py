@@ -64,7 +64,8 @@ def runs_in(lines: Iterable[str], warn: Callable[[str], object]) -> list[RunStat
             told[state.run_id, state.number, state.snapshot.start_time].append(state)
     if damaged:
         count = formats.count(damaged, "line")
-        warn(f"This leaves out {count} of `serve`: cut short, damaged or of a later release.")
+        cause = "cut short, no longer one line of JSON as it was printed, or of a later release"
+        warn(f"This leaves out {count} of `serve`: {cause}.")
     by_run = defaultdict(list)
     for (run_id, *_), states in told.items():
         by_run[run_id].append(_joined(states))

@@ -122,15 +122,12 @@ def _url_of(address: str) -> str:
     if "@" in address:
         raise CommandError(f"--prometheus takes no user or password. Set {TOKEN_VARIABLE}.")
     try:
-        url = urllib.parse.urlsplit(address if "://" in address else f"http://{address}")
-        if url.scheme not in ("http", "https") or not url.hostname:
-            raise ValueError("it needs a host, and http or https")
-        place = url.netloc if url.port or "://" in address else f"{url.netloc}:{_DEFAULT_PORT}"
+        url = web.completed(address, _DEFAULT_PORT)
     except ValueError as error:
         raise CommandError(f"{address!r} is no address of a Prometheus: {error}") from None
     # As it may be copied from a browser or from a data source's settings.
     path = re.sub(r"/(graph|query|alerts|targets|api/v1(/.*)?)$", "", url.path.rstrip("/"))
-    return f"{url.scheme}://{place}{path}"
+    return f"{url.scheme}://{url.netloc}{path}"
 
 
 def _vector(data: Any) -> list[tuple[Labels, float]]:

@@ -45,6 +45,8 @@ def parse(text: str) -> list[Snapshot]:
                 raise ValueError(f"{line[:40]!r} is no sample")
             continue
         written, _, value = rest.rpartition("}")
+        if metric.choices and value == " 0.0":
+            continue
         if written not in known:
             labels = _labels(written)
             if "rank" not in labels:

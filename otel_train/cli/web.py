@@ -33,6 +33,16 @@ class Body(NamedTuple):
             raise ValueError(error) from None
 
 
+def completed(address: str, default_port: int) -> urllib.parse.SplitResult:
+    """A URL, or HOST[:PORT]. Raises ValueError, with the cause, if it is neither."""
+    url = urllib.parse.urlsplit(address if "://" in address else f"http://{address}")
+    if url.scheme not in ("http", "https") or not url.hostname:
+        raise ValueError("it needs a host, and http or https")
+    return (
+        url if url.port or "://" in address else url._replace(netloc=f"{url.netloc}:{default_port}")
+    )
+
+
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
     def redirect_request(self, *_: Any) -> None:
         """The redirect is then raised as an HTTPError."""
@@ -66,13 +76,17 @@ def request(
     redirects: bool = False,
     hasty: bool = False,
 ) -> Body:
-    """Raises OSError, with the cause. If `hasty`, it soon gives up on a host that is not there."""
+    """Raises OSError, with the cause.
+
+    If `hasty`, it goes through no proxy, and soon gives up on a host that is not there.
+    """
     headers = {"User-Agent": "otel-train", "Accept-Encoding": "gzip"}
     data = None if form is None else urllib.parse.urlencode(form).encode()
     try:
         parts = urllib.parse.urlsplit(url)
         # A proxy could read a token that is not sent through TLS.
-        direct = launch.is_loopback(parts.hostname or "") or bool(token and parts.scheme == "http")
+        is_exposed = bool(token) and parts.scheme == "http"
+        direct = hasty or is_exposed or launch.is_loopback(parts.hostname or "")
         asked = urllib.request.Request(url, data, headers)
         if token:
             asked.add_unredirected_header("Authorization", f"Bearer {token}")

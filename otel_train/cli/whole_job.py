@@ -148,7 +148,7 @@ class _Reading:
         return at - self._lead
 
     def _ask(self, targets: dict[str, Labels]) -> None:
-        """If none of a first few answers in time, the pods are out of this machine's reach."""
+        """If none of a first few answers and some time out, the pods are out of our reach."""
         due = sorted(
             filter(_ADDRESS.fullmatch, targets.keys() - self._asked - self._taken(targets))
         )
@@ -162,7 +162,7 @@ class _Reading:
                 self._bar.advance(task)
                 timeouts += answer.has_timed_out
                 self._live += self._of_this_run(answer.sightings, targets[instance])
-            if timeouts == len(instances):
+            if timeouts and not self._live:
                 break
         self._bar.update(task, completed=len(due))
 

@@ -53,11 +53,13 @@ class Frame(NamedTuple):
 
     @classmethod
     def from_json(cls, value: Any) -> Frame | None:
-        if not isinstance(value, dict) or type(value.get("line")) is not int:
+        # JSON has one type of number, so a line may come as 88.0.
+        line = value.get("line") if isinstance(value, dict) else None
+        if line is None or type(line) not in (int, float) or line % 1 != 0:
             return None
         path, owner = value.get("path"), str(value.get("owner", SCRIPT))
         file, function = str(value.get("file")), str(value.get("function"))
-        return cls(file, value["line"], function, owner, path if isinstance(path, str) else None)
+        return cls(file, int(line), function, owner, path if isinstance(path, str) else None)
 
 
 @dataclass(frozen=True, kw_only=True)

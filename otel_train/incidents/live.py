@@ -70,8 +70,16 @@ def runs_of(
         ranks, *earlier = _starts(by_rank)
         readings = [run.ranks for reading in before for run in reading if run.run_id == run_id]
         is_going = any(rank.is_running for rank in ranks)
-        runs.append(RunState(run_id, ranks, earlier[::-1], readings=readings, is_going=is_going))
+        run = RunState(run_id, ranks, earlier[::-1], readings=readings, is_going=is_going)
+        runs.append(replace(run, ranks=[_without_old_stall(rank, run) for rank in ranks]))
     return sorted(runs, key=lambda run: not run.is_going)
+
+
+def _without_old_stall(rank: RankState, run: RunState) -> RankState:
+    """A stall whose end was not seen is over if the run has since taken a step."""
+    if rank.missed_at is None or run.moved_at <= rank.seen_at:
+        return rank
+    return replace(rank, incidents=[i for i in rank.incidents if not i.is_open_stall])
 
 
 def _starts(by_rank: dict[int, list[RankState]]) -> list[list[RankState]]:

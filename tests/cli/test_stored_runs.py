@@ -1,9 +1,11 @@
 """`why --prometheus` on made-up jobs whose pods cannot be reached, in a real Prometheus."""
 
 import json
+import re
 import time
 from collections import defaultdict
 from dataclasses import replace
+from datetime import datetime
 
 import pytest
 
@@ -11,6 +13,7 @@ from otel_train.cli import main
 from otel_train.core.catalogue import METRICS, points
 from tests.support import fleet
 from tests.support.processes import fresh_node
+from tests.support.promtool import Story
 from tests.support.remote_write import Receiver
 
 SCRAPE = 30
@@ -24,6 +27,8 @@ SHOWN = [m for m in METRICS if not m.field.startswith(("gpu", "memory", "errors"
 class Job:
     """Six ranks in three pods. Each pod is scraped at its own moment in the interval."""
 
+    set, remove = Story.set, Story.remove
+
     def __init__(self):
         self.now, self.blocked, self.without_ranks = 0, set(), set()
         self.scrapes, self.link_drops = [], [0, 0, 0]
@@ -31,16 +36,6 @@ class Job:
 
     def start(self, **fields):
         self.ranks = fleet.job(6, float(self.now), hosts="pod", pp=1, **fields)
-        return self
-
-    def set(self, *ranks, **fields):
-        for rank in self.ranks:
-            if not ranks or rank.rank in ranks:
-                vars(rank).update(fields)
-        return self
-
-    def remove(self, *ranks):
-        self.ranks = [rank for rank in self.ranks if ranks and rank.rank not in ranks]
         return self
 
     def wait(self, seconds):
@@ -221,6 +216,18 @@ STORIES = {
         "Ranks 2 and 3 on gpu-1 were stopped after step 210. The other 4 ranks wait for them",
     ),
     "blocked": (blocked, [], False, "is stepping. Nothing has come from ranks 2 and 3 lately."),
+    "blocked during a hang that it got over": (
+        lambda job: blocked(job.hang()).set(held_in=None, incident=None).wait(60),
+        [],
+        False,
+        "The run is stepping. Nothing has come from ranks 2 and 3 lately.",
+    ),
+    "evicted, and the rest gone unseen": (
+        lambda job: evicted(job).wait(90).remove().wait(300),
+        [2, 3],
+        False,
+        "Ranks 2 and 3 on gpu-1 were stopped after step 210.",
+    ),
     "blocked, hang elsewhere": (
         lambda job: blocked(job).hang(0),
         [0],
@@ -320,6 +327,10 @@ def test_hours_later(old_prometheus, capsys, name):
     check(run, name)
     assert run["findings"][0]["pod"] == f"pod-{run['ranks'][0] // 2}"
     assert "Only metrics are known of ranks 0-5" in run["findings"][-1]["sentence"]
+    told = re.search(r"The latest are from (.*) UTC", run["findings"][-1]["sentence"])[1]
+    assert time.time() - datetime.fromisoformat(f"{told}+00:00").timestamp() == pytest.approx(
+        7 * 3600, abs=900
+    )
 
 
 def test_top(old_prometheus, capsys):

@@ -184,7 +184,7 @@ def test_it_asks_only_the_runs_addresses_and_gives_the_token_only_to_prometheus(
         runs = why(*arguments)
     assert list(runs) == ["job"]
     assert runs["job"]["verdict"].startswith("Rank 1 on gpu-1 has been in `read_shard` (data.py) ")
-    assert "Only metrics are known of ranks 0 and 1," in runs["job"]["findings"][-1]["sentence"]
+    assert "Only metrics are known of ranks 0 and 1." in runs["job"]["findings"][-1]["sentence"]
     assert not elsewhere.requests
     assert not any(map(is_ours, bystander.requests))
     assert not any("Authorization" in request.headers for pod in pods for request in pod.requests)

@@ -33,23 +33,27 @@ def find(run: RunState) -> Iterator[Finding]:
         sentence = f"The incidents of {words.ranks(unread)} could not be read."
         yield Finding("missing_incidents", Section.NOTE, sentence)
     if unwatched := [rank for rank in run.unreached if Lacks.COUNTERS in rank.lacks]:
-        last = timestamp(max(rank.seen_at for rank in unwatched))[:19].replace("T", " ")
-        who = words.ranks(numbers(unwatched))
-        yield Finding("open_end", Section.NOTE, f"What {who} did after {last} UTC is not known.")
+        who, last = words.ranks(numbers(unwatched)), _last_seen(unwatched)
+        yield Finding("open_end", Section.NOTE, f"What {who} did after {last} is not known.")
     if bare := [rank for rank in run.ranks if Lacks.EVIDENCE in rank.lacks]:
         yield Finding("missing_evidence", Section.NOTE, _without_evidence(bare))
 
 
+def _last_seen(ranks: list[RankState]) -> str:
+    return timestamp(max(rank.seen_at for rank in ranks))[:19].replace("T", " ") + " UTC"
+
+
 def _without_evidence(ranks: list[RankState]) -> str:
     sentence = (
-        f"Only metrics are known of {words.ranks(numbers(ranks))}, so this account lacks their "
-        "stacks, exceptions and profiles, and the incidents that they got over."
+        f"Only metrics are known of {words.ranks(numbers(ranks))}. The latest are from "
+        f"{_last_seen(ranks)}. They give no stack, exception or profile, and no earlier incident."
     )
     counts = (rank.snapshot.incidents.items() for rank in ranks)
     kinds = {kind for own in counts for kind, count in own if count}
     kinds -= {incident.kind for rank in ranks for incident in rank.incidents}
     if kinds:
-        sentence += f" Those include {formats.listed(f'`{kind}`' for kind in sorted(kinds))}."
+        named = formats.listed(f"`{kind}`" for kind in sorted(kinds))
+        sentence += f" Their counters show that there were some: {named}."
     return sentence
 
 

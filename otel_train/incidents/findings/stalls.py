@@ -223,7 +223,8 @@ class Hang:
             how = f"finished early, after step {left[0].snapshot.global_step or 0:,}"
             advice = "Give every rank the same number of batches and of collectives."
             return Cause(self._awaited(left, how), left, advice)
-        if (stopped := self._stopped_first(absent)) and not self._run.vanished:
+        is_all_seen = set(self._run.vanished) <= set(ranks_of(self.stalled))
+        if is_all_seen and (stopped := self._stopped_first(absent)):
             step = max(rank.snapshot.global_step or 0 for rank in stopped)
             how = f"{verb(stopped, 'was', 'were')} stopped after step {step:,}"
             return Cause(self._awaited(stopped, how), stopped)

@@ -22,6 +22,7 @@ from deploy.generator.hangs import PAUSED
 from deploy.generator.promql import (
     ENDING,
     RUN,
+    RUNNING,
     WHO,
     WINDOW,
     WITNESSES,
@@ -193,7 +194,9 @@ def _shares() -> Rules:
 def _stragglers() -> Rules:
     # A slope, since `rate` reads low on a young series, and lower on a node scraped later.
     busy = (series(name) for name in ("busy_outside_graphs_seconds", "busy_seconds"))
-    slope = running("(" + " or ".join(f"deriv({each}[{WINDOW}])" for each in busy) + ")")
+    slopes = " or ".join(f"deriv({each}[{WINDOW}])" for each in busy)
+    # A rank that has gone keeps its old slope, while that of the ranks that wait for it falls.
+    slope = f"({slopes}) and ignoring (state) {RUNNING}"
     yield BUSY, f"{slope}\nunless on ({RUN}) changes({STARTED}[{WINDOW}]) > 0"
     # In a stage of two the median would be half the slower rank's, so the faster one stands in.
     stage, few = f"{RUN}, pp_rank", BUSY + '{dp_rank=~"[0-2]", tp_rank=~"[0-2]"}'

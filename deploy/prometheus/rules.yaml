@@ -848,7 +848,7 @@ groups:
       time() * group by (namespace, run_id, phase) (train_phase_active{phase=~"eval|checkpoint", rank!~".{1,3}|.*00"} == 1 unless ignoring (phase) rank:train_run_start_time_seconds:not_running)
   - record: rank:train_busy_time:ratio
     expr: |-
-      (deriv(train_busy_outside_graphs_time_seconds_total[300s]) or deriv(train_busy_time_seconds_total[300s])) unless rank:train_run_start_time_seconds:not_running
+      (deriv(train_busy_outside_graphs_time_seconds_total[300s]) or deriv(train_busy_time_seconds_total[300s])) and ignoring (state) rank:train_run_start_time_seconds:current{state="running"}
       unless on (namespace, run_id) changes(run:train_run_start_time_seconds:latest[300s]) > 0
   - record: rank:train_busy_time:excess
     expr: |-

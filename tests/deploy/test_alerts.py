@@ -731,6 +731,12 @@ def test_a_host_that_misses_one_scrape_as_the_run_fails_is_not_listed_as_the_cau
     story.check(tmp_path, [(listed, [({"state": "unknown"}, 1)])])
 
 
+def test_a_dead_node_is_no_straggler(tmp_path):
+    story = wait_for_peer(healthy(pp=1).remove(3)).wait(4)
+    seen = "count(count_over_time(rank:train_busy_time:{}[1h]))"
+    story.check(tmp_path, [(seen.format("excess"), 4), (seen.format("straggler"), [])])
+
+
 def test_every_alert_is_tested_and_says_what_to_do_and_has_a_runbook_section():
     _, rules = shipped()
     names = {rule["alert"] for rule in rules}

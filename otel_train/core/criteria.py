@@ -50,6 +50,12 @@ def can_stall(snapshot: Snapshot) -> bool:
     return is_training and snapshot.global_step is not None and not is_at_target(snapshot)
 
 
+def owes_step(snapshot: Snapshot) -> bool:
+    """Whether `abort_after` may end the rank. Nothing tells when one past its target is done."""
+    step, target = snapshot.global_step, snapshot.target_steps
+    return can_stall(snapshot) and not (step and target and step > target)
+
+
 def seconds_without_step(snapshot: Snapshot) -> float:
     """Since the last step, or since a notebook went back to using the model.
 

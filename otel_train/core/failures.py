@@ -17,6 +17,8 @@ from otel_train.core.summaries import fate_of
 
 # EX_TEMPFAIL, of sysexits.h: it is worth trying again.
 ABORT_STATUS = 75
+# With this real-time signal of Linux's, the endpoint has a rank that holds the GIL exit.
+ABORT_SIGNAL = 61
 _MAX_MESSAGE = 4000
 _MAX_TRACEBACK = 65536
 # What gloo, NCCL and torch's store say on a healthy rank, when another has gone or never came.

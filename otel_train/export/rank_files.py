@@ -52,8 +52,7 @@ class RankFile:
         self.locks_taken = 0
         # Its last state is shown as `running` for as long as the exit status may yet come.
         self.awaits_status = False
-        # Its stall stays on show if it is stopped, as it may be once another rank has aborted.
-        self.keeps_stall = False
+        self.abort_after: float | None = None
         self.take_lock()
 
     def holds_lock(self) -> bool:
@@ -75,7 +74,7 @@ class RankFile:
     def write(self, snapshot: Snapshot) -> None:
         known = {name: value for name, value in vars(snapshot).items() if value is not None}
         document = {"format": FORMAT, "written": time.monotonic(), "snapshot": known}
-        flags = {"awaits_status": self.awaits_status, "keeps_stall": self.keeps_stall}
+        flags = {"awaits_status": self.awaits_status, "abort_after": self.abort_after}
         write_json(self.path, document | flags)
 
     def write_exit_status(self, status: int) -> None:
@@ -121,6 +120,12 @@ def is_alive(lock_path: Path) -> bool:
     return False
 
 
+def write_exit_status(lock_path: Path, status: int) -> None:
+    """For another process's rank, which is about to exit and cannot write it."""
+    with open(open_private(lock_path, os.O_WRONLY | os.O_APPEND), "wb") as file:
+        file.write(bytes([status]))
+
+
 def live_ranks(directory: Path) -> set[str]:
     return {path.stem for path in directory.glob("rank-*.lock") if is_alive(path)}
 
@@ -133,6 +138,7 @@ class RankProcess(RankState):
     contact: incident_files.Contact
     last_phase: str | None  # which the snapshot of a dead rank no longer has
     exit_status: int | None
+    abort_after: float | None
 
 
 class _Reading(NamedTuple):
@@ -142,6 +148,7 @@ class _Reading(NamedTuple):
     observed: list[Incident]
     last_phase: str | None
     exit_status: int | None
+    abort_after: float | None
 
 
 class RankReader:
@@ -183,6 +190,7 @@ class RankReader:
             contact=contact,
             last_phase=reading.last_phase,
             exit_status=reading.exit_status,
+            abort_after=reading.abort_after,
         )
 
     def _read(self, path: Path) -> _Reading | None:
@@ -211,9 +219,11 @@ class RankReader:
                 state = "failed"
             snapshot = dataclasses.replace(snapshot, state=state, phase=None)
         observed = incident_files.read_observed(path)
-        figures = _incident_figures(snapshot, observed, bool(document.get("keeps_stall")))
+        abort_after = seconds if _is_number(seconds := document.get("abort_after")) else None
+        # The launcher stops the other ranks once one has aborted.
+        figures = _incident_figures(snapshot, observed, keeps_stall=abort_after is not None)
         snapshot = dataclasses.replace(snapshot, age_seconds=max(now - written, 0.0), **figures)
-        return _Reading(snapshot, observed, phase, status)
+        return _Reading(snapshot, observed, phase, status, abort_after)
 
     def _note_damage(self, path: Path) -> None:
         """The endpoint has no stderr, so it leaves this for the ranks to say."""

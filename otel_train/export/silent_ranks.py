@@ -15,7 +15,7 @@ from otel_train.export.incident_files import Contact, pid_namespace
 
 
 class Silence:
-    """One stretch of a rank's silence. It is looked into once, and the rank is not touched."""
+    """One stretch of a rank's silence. Its stack is read once, and the rank is not touched."""
 
     def __init__(self, contact: Contact) -> None:
         self.has_asked = False
@@ -49,6 +49,12 @@ class Silence:
         elif has_woken:
             self._why = "gil"
             self._read_stack()
+
+    def still_holds_gil(self) -> bool:
+        """Since the last call. A suspended rank does not."""
+        earlier, (state, self._switches) = self._switches, self._thread_status()
+        has_woken = (self._switches or 0) > (earlier or 0)
+        return self._why == "gil" and has_woken and state not in ("T", "t")
 
     def _read_stack(self) -> None:
         pid, thread = self._contact.pid, self._contact.training_thread

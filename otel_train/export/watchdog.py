@@ -9,15 +9,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from otel_train.core import criteria
 from otel_train.core.criteria import SILENT_SECONDS, can_stall, stall_seconds
-from otel_train.core.evidence import Crash
+from otel_train.core.evidence import Crash, Stall
+from otel_train.core.failures import ABORT_SIGNAL, ABORT_STATUS
 from otel_train.core.incidents import MAX_INCIDENTS, Incident
 from otel_train.core.records import Snapshot
 from otel_train.core.summaries import ABORTED_BY_NCCL, fate_of
 from otel_train.core.timestamps import timestamp
 from otel_train.export import cgroups, incident_files
 from otel_train.export.log_append import append_rows
-from otel_train.export.rank_files import RankProcess, RankReader
+from otel_train.export.rank_files import RankProcess, RankReader, write_exit_status
 from otel_train.export.silent_ranks import Silence
 
 _POLL_SECONDS = 2.0
@@ -33,6 +35,8 @@ class _Watched:
     heard_at: float = field(default_factory=time.monotonic)
     silence: Silence | None = None
     stall: Incident | None = None
+    gil_seconds: float = 0.0  # of its stall, for as long as it was seen to hold the GIL
+    was_aborted: bool = False
     has_looked_for_cgroup: bool = False
     cgroup: int | None = None  # the inode of its counter of kills
     was_seen_alive: bool = False
@@ -65,7 +69,7 @@ class Watchdog:
             with contextlib.suppress(OSError):  # the directory may be full or gone
                 if name in live:
                     rank.was_seen_alive = True
-                    self._listen(name, rank, now)
+                    self._listen(name, rank, now, min(gap, _POLL_SECONDS + 1))
                 elif not rank.end_is_settled and (process := self._reader.process(name)):
                     self._settle_end(process, rank)
         is_busy = any(rank.silence and not rank.stall for rank in self._ranks.values())
@@ -73,7 +77,7 @@ class Watchdog:
         for cgroup in self._kills.keys() - {rank.cgroup for rank in self._ranks.values()}:
             self._kills.pop(cgroup).close()
 
-    def _listen(self, name: str, rank: _Watched, now: float) -> None:
+    def _listen(self, name: str, rank: _Watched, now: float, gap: float) -> None:
         heartbeat = os.stat(f"{self._directory}/{name}{incident_files.HEARTBEAT}").st_mtime_ns
         if not rank.has_looked_for_cgroup:
             self._find_cgroup(name, rank)
@@ -84,6 +88,7 @@ class Watchdog:
         is_quiet = has_asked or now - rank.heard_at >= SILENT_SECONDS
         if is_quiet and (process := self._reader.process(name)) is not None:
             self._follow_silence(process, rank)
+            self._abort_if_overdue(process, rank, gap)
 
     def _follow_silence(self, process: RankProcess, rank: _Watched) -> None:
         snapshot = process.snapshot
@@ -102,6 +107,23 @@ class Watchdog:
                 rank.stall = self._record(process, rank.silence.incident(snapshot, time.time()))
         elif can_stall(snapshot) and seconds >= stall_seconds(longest, snapshot.phase):
             rank.silence.ask_for_stacks()
+
+    def _abort_if_overdue(self, process: RankProcess, rank: _Watched, gap: float) -> None:
+        """A rank that holds the GIL may have begun a save unseen, so it gets the longer time.
+
+        One that may only be waiting for its GPU is left to the ranks that can hear each other.
+        """
+        snapshot, seconds, pid = process.snapshot, process.abort_after, process.contact.pid
+        stall = rank.stall.evidence if rank.stall else None
+        if not (seconds and pid and rank.silence and isinstance(stall, Stall)):
+            rank.gil_seconds = 0.0
+        elif rank.silence.still_holds_gil() and not criteria.may_be_launching(snapshot, stall):
+            rank.gil_seconds += gap
+            is_due = rank.gil_seconds >= criteria.PATIENCE * seconds
+            if is_due and criteria.owes_step(snapshot) and not rank.was_aborted:
+                rank.was_aborted = True
+                write_exit_status(self._directory / f"{process.stem}.lock", ABORT_STATUS)
+                os.kill(pid, ABORT_SIGNAL)
 
     def _find_cgroup(self, name: str, rank: _Watched) -> None:
         contact = incident_files.read_incidents(self._directory / name)[0]
@@ -151,6 +173,7 @@ class Watchdog:
         crash, thread = Crash(fatal=True, from_peer=False), None
         if snapshot.state == "failed":
             crash = crash.revised(exit_status=status)
+            crash = crash.revised(gave_up=True) if rank.was_aborted else crash
         else:
             thread = incident_files.read_aborting_thread(path)
             kills = self._kills.get(rank.cgroup)

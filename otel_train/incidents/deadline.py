@@ -30,7 +30,7 @@ class Deadline:
         node_ranks: Callable[[], Sequence[Snapshot]],
     ) -> None:
         """`add_to_count` gives the job's count afterwards, or None if that cannot be reached."""
-        self._seconds = max(seconds, criteria.STALL_SECONDS)
+        self._seconds = seconds
         self._add_to_count = add_to_count
         self._node_ranks = node_ranks
         self.start_over()
@@ -76,8 +76,7 @@ class Deadline:
         """Whether the rank may go without a step for longer than `abort_after` from now."""
         if snapshot.state in ("failed", "stopped"):
             return False
-        step, target = snapshot.global_step, snapshot.target_steps
-        if not criteria.can_stall(snapshot) or (step and target and step > target):
+        if not criteria.owes_step(snapshot):
             return True
         usual = criteria.stall_seconds(snapshot.max_step_seconds, progress.phase)
         longer = max(usual, PATIENCE * self._seconds)

@@ -5,18 +5,22 @@ It is apart from the background thread, which a full stderr can hold up for good
 
 from __future__ import annotations
 
-import sys
+import ctypes
+import functools
 import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from otel_train.core.criteria import STALL_SECONDS
+from otel_train.core.failures import ABORT_SIGNAL, ABORT_STATUS
 from otel_train.core.faults import Faults
 from otel_train.core.incidents import Incident
 from otel_train.core.interruptions import tolerating
 from otel_train.core.records import Progress, Snapshot
 from otel_train.core.threads import Errands, start_thread
 from otel_train.incidents.deadline import Deadline
+from otel_train.runtime.native_calls import NativeCalls, action_of, libc
 
 if TYPE_CHECKING:
     from otel_train.runtime.session import Session
@@ -40,16 +44,21 @@ class AbortTimer:
     ) -> None:
         # The stall that has lasted too long, for as long as that is so.
         self.overdue: Incident | None = None
+        self.seconds = max(seconds, STALL_SECONDS)
         self._session = session
         self._faults = faults
         self._read = read
-        self._deadline = Deadline(seconds, self._add_to_count, node_ranks)
+        self._deadline = Deadline(self.seconds, self._add_to_count, node_ranks)
         self._errands = Errands[int]("otel-train-store")
         self._running = threading.Lock()
         self._running.acquire()
 
     def start(self, abort: Callable[[], object]) -> None:
         """`abort` is called at each tick while a stall is overdue."""
+        with tolerating(OSError):  # without a handler the signal ends the process too
+            handler = _exit_handler()
+            if action_of(ABORT_SIGNAL)[0] is None:
+                libc.signal(ABORT_SIGNAL, ctypes.c_void_p(handler.address))
         start_thread("otel-train-abort", lambda: self._run(abort))
 
     def stop(self) -> None:
@@ -72,8 +81,7 @@ class AbortTimer:
                 abort()
 
     def _overdue_stall(self) -> Incident | None:
-        # At a prompt or in a notebook, no launcher would start the work again.
-        if hasattr(sys, "ps1") or (reading := self._read()) is None:
+        if (reading := self._read()) is None:
             return None
         return reading[2] if self._deadline.has_passed(*reading) else None
 
@@ -81,6 +89,12 @@ class AbortTimer:
         if (self._session.facts.current.placement.world_size or 1) == 1:
             return 0
         return self._errands.run(lambda: _add_in_store(amount), _ANSWER_SECONDS)
+
+
+@functools.cache
+def _exit_handler() -> NativeCalls:
+    """It needs no GIL. It may stay once the run has closed, as the signal is fatal either way."""
+    return NativeCalls((libc["_exit"], ABORT_STATUS, 0, 0))
 
 
 def _add_in_store(amount: int) -> int | None:

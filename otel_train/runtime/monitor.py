@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -73,7 +74,8 @@ class Monitor:
         self._latest = Snapshot({"run_id": identity.run_id})
         self._journal = Journal.if_wanted(settings, faults, close_first)
         self.abort_timer: AbortTimer | None = None
-        if (seconds := settings.abort_after) is not None:
+        # At a prompt or in a notebook, no launcher would start the work again.
+        if (seconds := settings.abort_after) is not None and not hasattr(sys, "ps1"):
             node_ranks = self._incidents.node_ranks
             self.abort_timer = AbortTimer(seconds, session, faults, self._reading, node_ranks)
         session.probe.recorder.long_queue.add(self._hurry)
@@ -94,7 +96,7 @@ class Monitor:
         if export.exporters or signals.names:
             with self._faults.shield("export", "setting up the export"):
                 self._node = node = NodeExport(export, signals, self._faults, STATUS_PAGE)
-                node.file.keeps_stall = self.abort_timer is not None
+                node.file.abort_after = self.abort_timer.seconds if self.abort_timer else None
                 node.publish(self.snapshot())
                 if node.file.lock is not None and session.allows(patches.SIGTERM):
                     self._mark_sigterm(node.file.lock)

@@ -12,7 +12,7 @@ import pytest
 from otel_train.core.settings import read_settings
 from tests.support.incidents import why, without_times
 from tests.support.ports import free_port
-from tests.support.processes import fresh_node
+from tests.support.processes import eventually, fresh_node
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="a held GIL needs /proc")
 
@@ -75,7 +75,28 @@ TWO_RUNS = """
         train(1)
         time.sleep(0.5)
 """
-ALONE = {"full stderr": FULL_STDERR, "two runs": TWO_RUNS, "suspended": SUSPENDED}
+HOLDS_GIL = """
+    import ctypes
+    otel_train.instrument(model, abort_after=10, run_id="alone", log_dir=sys.argv[1])
+    train(5)
+    time.sleep(2)
+    def tokenize():
+        ctypes.PyDLL(None).sleep(600)
+    tokenize()
+"""
+# Its ten times as long would take the test two minutes.
+HASTY_SIDECAR = """
+    from otel_train.cli import main
+    from otel_train.core import criteria
+    criteria.PATIENCE = 1
+    main(["serve"])
+"""
+ALONE = {
+    "gil alone": HOLDS_GIL,
+    "full stderr": FULL_STDERR,
+    "two runs": TWO_RUNS,
+    "suspended": SUSPENDED,
+}
 
 
 def restarting():
@@ -97,6 +118,9 @@ def jobs():
         for name in ("sleep", "gil", "saves", "deadlock", "restarts", *ALONE):
             node = stack.enter_context(fresh_node())
             logs, variables = node.directory / "logs", node.variables
+            if name == "gil alone":
+                node.python(node.write(HASTY_SIDECAR, prelude=""), **variables, OTEL_TRAIN_LINGER=0)
+                eventually(node.scrape)
             if name in ALONE:
                 process = node.script(ALONE[name], logs, **variables)
             else:
@@ -148,6 +172,16 @@ def test_torchrun_starts_the_job_again(jobs):
 def test_a_rank_that_is_stuck_on_its_stderr_ends(jobs):
     jobs["full stderr"].process.finish(75)
     assert "`report`" in why(jobs["full stderr"].logs)["alone"]["verdict"]
+
+
+def test_the_endpoint_ends_a_lone_rank_that_holds_the_gil(jobs):
+    job = jobs["gil alone"]
+    job.process.finish(75)
+    eventually(lambda: '"gave_up":true' in (job.logs / "alone/rank-0.jsonl").read_text())
+    [sample] = job.node.scrape().select("train_incident_info", kind="crash", role="cause")
+    assert sample.labels["place"] == "train.py:tokenize"
+    for place in (job.node.url, job.logs):
+        assert "was in `tokenize`" in why(place)["alone"]["verdict"]
 
 
 @pytest.mark.parametrize("case", ["saves", "suspended", "two runs"])

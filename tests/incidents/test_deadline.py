@@ -84,5 +84,5 @@ def test_a_neighbour_that_has_fallen_silent_has_the_time_of_its_last_phase(phase
 
 
 def test_no_rank_leaves_before_the_stall_has_been_recorded():
-    assert first_exit({}, seconds=0.001) == 14
+    assert first_exit({}, seconds=10) == 14
     assert first_exit({"stalls_at": 3600}) is None

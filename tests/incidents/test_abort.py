@@ -66,14 +66,11 @@ SUSPENDED = """
     train(5)
 """
 TWO_RUNS = """
-    otel_train.instrument(first := model, abort_after=10, run_id="first")
+    otel_train.instrument(model, abort_after=10, run_id="first")
     train(5)
-    model = torch.nn.Embedding(16, 8)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    otel_train.instrument(model, abort_after=10, run_id="second")
-    for _ in range(44):
-        train(1)
-        time.sleep(0.5)
+    second = torch.nn.Linear(2, 2)
+    with otel_train.instrument(second, abort_after=10, run_id="second").phase("checkpoint"):
+        time.sleep(22)
 """
 HOLDS_GIL = """
     import ctypes

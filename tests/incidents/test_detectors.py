@@ -76,6 +76,13 @@ def test_a_stall_begins_at_its_limit_and_ends_with_the_next_step(limit, options)
     assert bench.train().found[0].ended_at == 1e9 + 3 * limit + 2
 
 
+@pytest.mark.parametrize(("ended_at", "is_open"), [(1.1, True), (20.5, False)])
+def test_a_step_that_only_the_host_had_ended_does_not_end_a_failed_ranks_stall(ended_at, is_open):
+    bench = Bench(Stalls).train().hang(20, max_step_seconds=1)
+    bench.check([StepRecord(2, 2, ended_at)], state="failed")
+    assert bench.found[0].is_open_stall == is_open
+
+
 def test_a_rank_that_has_trained_on_beyond_its_target_can_stall():
     assert Bench(Stalls).train().train().hang(10, target_steps=1, max_step_seconds=1).found
 

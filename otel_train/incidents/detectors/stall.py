@@ -27,7 +27,7 @@ class Stalls(Detector):
     _checked_at = math.inf
     # The time before this does not count, since there was a reason for it.
     _excused_at = -math.inf
-    _gathered_at = 0.0
+    _opened_at = _gathered_at = 0.0
     _sampled_place: str | None = None  # when the evidence was gathered
 
     def check(self, moment: Moment) -> None:
@@ -37,9 +37,12 @@ class Stalls(Detector):
         idle, limit = self._idle_seconds(moment), self._limit(moment)
         is_due = can_stall(moment.snapshot) and idle >= limit
         if self._stall is not None:
-            # A rank that fails or is stopped in a stall never got out of it.
-            if moment.steps or not (is_due or moment.snapshot.state in ("failed", "stopped")):
-                at = moment.steps[0].ended_at if moment.steps else moment.now
+            # A rank that fails or is stopped in a stall never got out of it. The steps that its
+            # GPU had yet to finish then come with the host's time, which lies before the stall.
+            has_left = moment.snapshot.state in ("failed", "stopped")
+            steps = [s for s in moment.steps if not has_left or s.ended_at > self._opened_at]
+            if steps or not (is_due or has_left):
+                at = steps[0].ended_at if steps else moment.now
                 self.book.revise(self._stall, ended_at=moment.unix_time(at))
                 self._stall = None
             elif is_due and self._has_moved(moment):
@@ -50,7 +53,7 @@ class Stalls(Detector):
                 self._excused_at = moment.now
             elif is_due and moment.now - self._excused_at >= limit and not moment.final:
                 step, began_at = moment.snapshot.global_step, moment.unix_now - idle
-                found = self._gather(moment, idle)
+                found, self._opened_at = self._gather(moment, idle), moment.now
                 self._stall = self.book.add(Incident("stall", step, began_at=began_at, **found))
 
     def _idle_seconds(self, moment: Moment) -> float:

@@ -208,7 +208,9 @@ def test_the_guide_leads_to_the_cause_of_a_hang_and_the_job_restarts(cluster, ma
 
     for container in containers:
         container.finish(1)
-    assert "status 75" in containers[0].err
+    # The later one may fail on losing its peer just before it would have left.
+    left = ["exits with status 75" in container.err for container in containers]
+    assert any(left) and (left[0] or "by peer" in containers[0].err)
     for pod in pods:  # as the kubelet would
         [sidecar] = cluster.sidecars[pod["metadata"]["name"]].values()
         sidecar.terminate()

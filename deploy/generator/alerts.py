@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from deploy.generator import network, recording
-from deploy.generator.blame import FAILURES, UNHEARD
+from deploy.generator.blame import FAILURES
 from deploy.generator.clocks import STARTED
-from deploy.generator.ends import OPEN_END, SILENT_HOSTS, STEPPED
+from deploy.generator.ends import OPEN_END, SILENT_HOSTS, STEPPED, UNHEARD
 from deploy.generator.hangs import CULPRIT
 from deploy.generator.layers import DRIFTED
 from deploy.generator.memory import TIME_LEFT

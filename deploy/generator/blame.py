@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from deploy.generator import network
 from deploy.generator.clocks import STARTED
-from deploy.generator.ends import END, FAILED_AT, OPEN_END, SILENT_HOSTS, STEPPED
+from deploy.generator.ends import END, FAILED_AT, OPEN_END, STEPPED, UNHEARD
 from deploy.generator.hangs import CULPRIT, HUNG
-from deploy.generator.incidents import OPEN_INCIDENTS
+from deploy.generator.incidents import OWN_STALLS, only_rank
 from deploy.generator.promql import (
     ENDING,
     MACHINE,
@@ -28,8 +28,6 @@ from otel_train.core.rollups import Status
 # Who went first, and when, in the `attempt` that began at that Unix time. Its `state` is that of
 # the rank, or `silent`, `stuck` or `unknown`. The last names a host only for its network errors.
 FAILURES = "run:train_failure_timestamp_seconds:first"
-# The silent hosts after whose silence no step has ended. The others have only missed scrapes.
-UNHEARD = "host:train_silence_timestamp_seconds:since_last_step"
 _OWN = "run:train_failure_timestamp_seconds:own"
 _CAUSES = "rank:train_incident_timestamp_seconds:fatal"
 _EACH = f"on ({RUN}) group_left ()"
@@ -42,7 +40,6 @@ def rules() -> Rules:
     fatal = f'{series("incident")}{{kind!="stall"}}'
     seen = f"timestamp({fatal}) or last_over_time({fatal}[{ENDING}]) * (time() - 120)"
     yield _CAUSES, f"max by ({RUN}, {WHO}, kind, place) (({seen}) and on ({RUN}, {WHO}) {END})"
-    yield UNHEARD, f"{SILENT_HOSTS} >= {_EACH} {STEPPED}"
     yield _OWN, _own_failure()
     # A host that has only just gone silent may have missed one scrape, or be the cause.
     unsure = f"unless on ({RUN}) {UNHEARD} >= {_SURELY_SILENT}"
@@ -96,12 +93,10 @@ def _stuck() -> str:
     """The others have timed out, or were ended, while they waited for it."""
     named = f'{FAILURES}{{state="stuck"}} >= {_EACH} {STARTED}'
     stalls = (
-        f'(last_over_time({OPEN_INCIDENTS}{{kind="stall", role="cause"}}[{ENDING}])'
+        f"(last_over_time({OWN_STALLS}[{ENDING}])"
         f" > {_EACH} {STEPPED} < {_EACH} {FAILED_AT} + ${{intervalSeconds}})"
     )
-    ranks = f"group by ({RUN}, {WHO}) ({stalls})"
-    # The last clause drops a row that has no rank, and so stands for many.
-    only = f"{ranks} and on ({RUN}) count by ({RUN}) ({ranks}) == 1 unless {STARTED}"
+    only = only_rank(stalls)
     culprit = f"topk by ({RUN}) (1, last_over_time({CULPRIT}[{ENDING}]) > {_EACH} {STEPPED})"
     found = with_labels(f"({culprit}) or on ({RUN}) ({only})", "place", stalls, f"{RUN}, {WHO}")
     stuck = f"(({named}) or on ({RUN}) {found}) and on ({RUN}) {FAILED_AT}"

@@ -28,6 +28,8 @@ OPEN_END = "run:train_end_timestamp_seconds:open"
 FAILED_AT = "run:train_end_timestamp_seconds:failed"
 # When the newest processes were last seen to end a step, or else when they started.
 STEPPED = "run:train_last_step_timestamp_seconds:latest"
+# The silent hosts after whose silence no step has ended. The others have only missed scrapes.
+UNHEARD = "host:train_silence_timestamp_seconds:since_last_step"
 _ENDED = "rank:train_run_start_time_seconds:ended"
 _WHOLE_STEP = "run:train_last_step_timestamp_seconds:complete"
 
@@ -45,6 +47,7 @@ def rules() -> Rules:
         f"unless on ({RUN}) {COMPLETE}",
     )
     yield STEPPED, f"last_over_time({LAST_STEP}[{MEMORY}]) > {STARTED} or {STARTED}"
+    yield UNHEARD, f"{SILENT_HOSTS} >= on ({RUN}) group_left () {STEPPED}"
     yield _ENDED, _ended()
     yield END, _first_ends()
     yield _WHOLE_STEP, f"{LAST_STEP} and {COMPLETE}"

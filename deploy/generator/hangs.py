@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from deploy.generator.clocks import STARTED, TIMEKEEPERS
-from deploy.generator.ends import FAILED_AT
+from deploy.generator.ends import FAILED_AT, UNHEARD
+from deploy.generator.incidents import OWN_STALLS, only_rank
 from deploy.generator.promql import (
     LAST_STEP,
     PROCESS,
@@ -68,11 +69,17 @@ def _culprit() -> str:
     # A rank with only weak signs may wait for one that does not report.
     is_enough = f"{SUSPICION} >= {Sign.WORKING.value} or ({SUSPICION} and on ({RUN}) {COMPLETE})"
     suspects = f"({stands_out})\n  and ({is_enough})\n  unless on ({RUN}, {WHO}) {waiting}"
+    # A full launch queue can keep a rank from knowing that it waits, as for a node that has died.
+    by_its_own_word = (
+        f'{_SIGNS}{{sign="silent"}} == 0 and on ({RUN}, {WHO}) ({only_rank(OWN_STALLS)})'
+        f" unless on ({RUN}) {UNHEARD}"
+    )
     # Once the run counts as hung, the rank that was named stays.
     named = f"{CULPRIT} and on ({RUN}) {HUNG} offset 1s and on ({RUN}) {HUNG}"
     return (
         f"time() * group by ({RUN}, {WHO}) (({named})\n"
-        f"  or on ({RUN}) topk by ({RUN}) (1, {suspects}))\n"
+        f"  or on ({RUN}) topk by ({RUN}) (1, {suspects})\n"
+        f"  or on ({RUN}) ({by_its_own_word}))\n"
         f"unless on ({RUN}) {FAILED_AT}"
     )
 

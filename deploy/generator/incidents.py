@@ -11,6 +11,8 @@ from deploy.generator.promql import ENDING, RUN, WHO, WITNESSES, Rules, current,
 # Stalls and failures for as long as they are served, and other incidents as they are seen.
 OPEN_INCIDENTS = "run:train_incident_timestamp_seconds:open"
 NEW_INCIDENTS = "run:train_incident_timestamp_seconds:new"
+# The stalls of ranks that do not say that they wait for a peer.
+OWN_STALLS = OPEN_INCIDENTS + '{kind="stall", role="cause"}'
 _COUNTS = "rank:train_incidents_total:nonzero"
 _RISEN = "rank:train_incidents_total:risen"
 _MOST_NAMED = 3
@@ -24,6 +26,12 @@ def _named_if_few(ranks: str) -> str:
         f"  and on ({alike}) count by ({alike}) ({ranks}) <= {_MOST_NAMED}\n"
         f"  or on ({alike}) group by ({alike}) ({ranks}))"
     )
+
+
+def only_rank(incidents: str) -> str:
+    """The rank that has these, if just one has. A row with no rank stands for many."""
+    ranks = f"group by ({RUN}, {WHO}) ({incidents})"
+    return f"{ranks} and on ({RUN}) count by ({RUN}) ({ranks}) == 1 unless {STARTED}"
 
 
 def of_status() -> Rules:

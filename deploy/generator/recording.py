@@ -18,7 +18,7 @@ from deploy.generator import (
     sweeps,
 )
 from deploy.generator.clocks import STARTED, TIMEKEEPERS, on_our_clock
-from deploy.generator.hangs import PAUSED
+from deploy.generator.hangs import HUNG, PAUSED
 from deploy.generator.promql import (
     ENDING,
     RUN,
@@ -89,7 +89,7 @@ def _figures() -> Rules:
     yield from ranks.rules()
     yield from clocks.offsets()
     yield from map(_rollup, ROLLUPS)
-    for part in (clocks.starts, ends.rules, hangs.rules, network.rules, incidents.of_status):
+    for part in (clocks.starts, ends.rules, incidents.of_status, hangs.rules, network.rules):
         yield from part()
     for part in (blame.rules, status.rules, progress.rules, _not_finite, _counts):
         yield from part()
@@ -175,7 +175,7 @@ def _shares() -> Rules:
     )
     # A hang adds to the phase that it happens in, and is no time well spent.
     hung = (
-        f"({IDLE} and {status_is(Status.STALLED)} unless on ({RUN}) {PAUSED})"
+        f"({HUNG} unless on ({RUN}) {PAUSED})"
         f" or ({lifetime.open_stall()} unless {IDLE})"  # in which the run ended
     )
     whole = f"sum by ({RUN}) ({totals})"

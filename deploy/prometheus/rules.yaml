@@ -165,6 +165,9 @@ groups:
       unless on (namespace, run_id) run:train_ranks:complete
   - record: run:train_last_step_timestamp_seconds:latest
     expr: last_over_time(run:train_last_step_timestamp_seconds:max[1h]) > run:train_run_start_time_seconds:latest or run:train_run_start_time_seconds:latest
+  - record: host:train_silence_timestamp_seconds:since_last_step
+    expr: |-
+      host:train_silence_timestamp_seconds:first >= on (namespace, run_id) group_left () run:train_last_step_timestamp_seconds:latest
   - record: rank:train_run_start_time_seconds:ended
     expr: |-
       label_replace((rank:train_run_start_time_seconds:current{state=~"failed|lost"} and on (run_id, rank, host, node, pod, dp_rank, namespace, job, instance) (train_incident_info{kind!="stall", role="effect"} or (last_over_time(train_incident_info{kind!="stall", role="effect"}[2m]) unless on (run_id, rank, host, node, pod, dp_rank, namespace, job, instance) train_incident_info)))
@@ -190,6 +193,14 @@ groups:
   - record: run:train_end_timestamp_seconds:failed
     expr: |-
       min by (namespace, run_id) (run:train_end_timestamp_seconds:open{state=~"failed|lost"})
+  - record: run:train_incident_timestamp_seconds:open
+    expr: |-
+      run:train_incident_timestamp_seconds:open and (group by (namespace, run_id, kind, place, role, rank, host, node, pod) (train_incident_info unless ignoring (kind, place, role) rank:train_run_start_time_seconds:replaced)
+        and on (namespace, run_id, kind, place, role) count by (namespace, run_id, kind, place, role) (train_incident_info unless ignoring (kind, place, role) rank:train_run_start_time_seconds:replaced) <= 3
+        or on (namespace, run_id, kind, place, role) group by (namespace, run_id, kind, place, role) (train_incident_info unless ignoring (kind, place, role) rank:train_run_start_time_seconds:replaced))
+      or time() * (group by (namespace, run_id, kind, place, role, rank, host, node, pod) (train_incident_info unless ignoring (kind, place, role) rank:train_run_start_time_seconds:replaced)
+        and on (namespace, run_id, kind, place, role) count by (namespace, run_id, kind, place, role) (train_incident_info unless ignoring (kind, place, role) rank:train_run_start_time_seconds:replaced) <= 3
+        or on (namespace, run_id, kind, place, role) group by (namespace, run_id, kind, place, role) (train_incident_info unless ignoring (kind, place, role) rank:train_run_start_time_seconds:replaced))
   - record: run:train_phase_active:paused
     expr: |-
       group by (namespace, run_id, phase) (train_phase_active{phase=~"startup|eval|generate|checkpoint|idle", rank=~".{1,3}|.*00"} == 1 unless ignoring (phase) rank:train_run_start_time_seconds:not_running or run:train_phase_active:alone > on (namespace, run_id) group_left () run:train_last_step_timestamp_seconds:max)
@@ -223,7 +234,8 @@ groups:
         or on (namespace, run_id) topk by (namespace, run_id) (1, (rank:train_stall:suspicion > on (namespace, run_id) group_left () min by (namespace, run_id) (rank:train_stall:suspicion)
         or (rank:train_stall:suspicion and on (namespace, run_id) run:train_run_info:newest{world_size="1"}))
         and (rank:train_stall:suspicion >= 4 or (rank:train_stall:suspicion and on (namespace, run_id) run:train_ranks:complete))
-        unless on (namespace, run_id, rank, host, node, pod) train_incident_info{kind="stall", role="effect"}))
+        unless on (namespace, run_id, rank, host, node, pod) train_incident_info{kind="stall", role="effect"})
+        or on (namespace, run_id) (rank:train_stall:signs{sign="silent"} == 0 and on (namespace, run_id, rank, host, node, pod) (group by (namespace, run_id, rank, host, node, pod) (run:train_incident_timestamp_seconds:open{kind="stall", role="cause"}) and on (namespace, run_id) count by (namespace, run_id) (group by (namespace, run_id, rank, host, node, pod) (run:train_incident_timestamp_seconds:open{kind="stall", role="cause"})) == 1 unless run:train_run_start_time_seconds:latest) unless on (namespace, run_id) host:train_silence_timestamp_seconds:since_last_step))
       unless on (namespace, run_id) run:train_end_timestamp_seconds:failed
   - record: host:train_host_network_errors:increase
     expr: |-
@@ -251,20 +263,9 @@ groups:
         and count by (namespace, run_id, host, node, pod) (host:train_host_network_errors:share >= 0.3) == 2
         and sum by (namespace, run_id, host, node, pod) (host:train_host_network_errors:share) <= 1.4
         and on (namespace, run_id) run:train_ranks:complete unless on (namespace, run_id) (host:train_host_network_errors:high{kind=~"infiniband_link_drop"} or host:train_host_network_errors:high{kind=~"infiniband_error"} or host:train_ranks:count unless on (namespace, run_id, host, node, pod) host:train_host_network_errors:increase{kind=~"tcp_retransmission"}))
-  - record: run:train_incident_timestamp_seconds:open
-    expr: |-
-      run:train_incident_timestamp_seconds:open and (group by (namespace, run_id, kind, place, role, rank, host, node, pod) (train_incident_info unless ignoring (kind, place, role) rank:train_run_start_time_seconds:replaced)
-        and on (namespace, run_id, kind, place, role) count by (namespace, run_id, kind, place, role) (train_incident_info unless ignoring (kind, place, role) rank:train_run_start_time_seconds:replaced) <= 3
-        or on (namespace, run_id, kind, place, role) group by (namespace, run_id, kind, place, role) (train_incident_info unless ignoring (kind, place, role) rank:train_run_start_time_seconds:replaced))
-      or time() * (group by (namespace, run_id, kind, place, role, rank, host, node, pod) (train_incident_info unless ignoring (kind, place, role) rank:train_run_start_time_seconds:replaced)
-        and on (namespace, run_id, kind, place, role) count by (namespace, run_id, kind, place, role) (train_incident_info unless ignoring (kind, place, role) rank:train_run_start_time_seconds:replaced) <= 3
-        or on (namespace, run_id, kind, place, role) group by (namespace, run_id, kind, place, role) (train_incident_info unless ignoring (kind, place, role) rank:train_run_start_time_seconds:replaced))
   - record: rank:train_incident_timestamp_seconds:fatal
     expr: |-
       max by (namespace, run_id, rank, host, node, pod, kind, place) ((timestamp(train_incident_info{kind!="stall"}) or last_over_time(train_incident_info{kind!="stall"}[2m]) * (time() - 120)) and on (namespace, run_id, rank, host, node, pod) run:train_end_timestamp_seconds:first)
-  - record: host:train_silence_timestamp_seconds:since_last_step
-    expr: |-
-      host:train_silence_timestamp_seconds:first >= on (namespace, run_id) group_left () run:train_last_step_timestamp_seconds:latest
   - record: run:train_failure_timestamp_seconds:own
     expr: |-
       (((run:train_end_timestamp_seconds:open{state=~"failed|lost", role=""}) and bottomk by (namespace, run_id) (1, ((run:train_end_timestamp_seconds:open{state=~"failed|lost", role=""}) and on (namespace, run_id, rank, host, node, pod) run:train_failure_timestamp_seconds:own) - 1 or (run:train_end_timestamp_seconds:open{state=~"failed|lost", role=""}))) * on (namespace, run_id, rank, host, node, pod) group_left (kind, place) group by (namespace, run_id, rank, host, node, pod, kind, place) (topk by (namespace, run_id, rank, host, node, pod) (1, last_over_time(rank:train_incident_timestamp_seconds:fatal[6h]) >= on (namespace, run_id) group_left () run:train_run_start_time_seconds:latest))
@@ -476,7 +477,7 @@ groups:
   - record: run:train_goodput:ratio
     expr: |-
       clamp_min(sum by (namespace, run_id) (run:train_phase_time_seconds_total:avg{phase=~"data|forward|backward|optimizer|other"})
-        - ((run:train_idle_seconds:current and run:train_status:code == 5 unless on (namespace, run_id) run:train_phase_active:paused) or (sum by (namespace, run_id) (run:train_lifetime:moves{of=~"stall"}) unless run:train_idle_seconds:current) or 0 * sum by (namespace, run_id) (run:train_phase_time_seconds_total:avg)), 0)
+        - ((run:train_idle_seconds:hung unless on (namespace, run_id) run:train_phase_active:paused) or (sum by (namespace, run_id) (run:train_lifetime:moves{of=~"stall"}) unless run:train_idle_seconds:current) or 0 * sum by (namespace, run_id) (run:train_phase_time_seconds_total:avg)), 0)
       / (sum by (namespace, run_id) (run:train_phase_time_seconds_total:avg) > 0)
   - record: run:train_padding_tokens:ratio
     expr: |-

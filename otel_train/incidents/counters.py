@@ -9,7 +9,7 @@ from otel_train.core.criteria import Sign
 from otel_train.core.rank_state import RankState
 from otel_train.core.records import IDLE_PHASE, PAUSE_PHASES, Snapshot
 from otel_train.incidents import words
-from otel_train.incidents.finding import Cause, first_of, numbers, subject, verb
+from otel_train.incidents.finding import Cause, first_of, look_elsewhere, numbers, subject, verb
 from otel_train.incidents.run_state import RunState
 
 
@@ -37,10 +37,8 @@ def cause_of_hang(run: RunState) -> Cause | None:
     if run.unreached:
         who = words.uncapitalised(subject(run.unreached, run))
         return Cause(f"No step for {wait}, and {who} cannot be reached.")
-    if run.missing:
-        more = f" and {len(run.missing) - 1} more" if len(run.missing) > 1 else ""
-        unshown = f"these endpoints do not show rank {run.missing[0]}{more}"
-        return Cause(f"No step for {wait}, and {unshown}.")
+    if elsewhere := look_elsewhere(run, ()):
+        return Cause(f"No step for {wait}. {elsewhere.sentence}")
     if silent := numbers([rank for rank in run.running if run.is_silent(rank)]):
         who = f"{words.ranks(silent)} {verb(silent, 'is', 'are')} silent"
         return Cause(f"No step for {wait}, and {who}. The cause is not known yet.")

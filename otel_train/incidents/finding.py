@@ -130,7 +130,8 @@ def look_elsewhere(run: RunState, unseen: Sequence[RankState]) -> Cause | None:
     that went as the steps ceased, and no other rank is unknown.
     """
     if unseen and not run.missing and set(unseen) <= set(run.vanished):
-        step = max(rank.snapshot.global_step or 0 for rank in unseen)
+        # Their own count is as old as their last scrape.
+        step = max(rank.snapshot.global_step or 0 for rank in run.ranks)
         went = f"{subject(unseen, run)} went out of reach after step {step:,}"
         if len({rank.host for rank in unseen}) > 1:
             return Cause(f"{went}, so look there.")

@@ -98,7 +98,7 @@ STALLED = {"last_step_time": 40}
         (job(STALLED, STALLED), "No step for 60 s, and no rank is behind the others."),
         (
             job(STALLED, STALLED, STALLED)[:2],
-            "No step for 60 s, and these endpoints do not show rank 2.",
+            "No step for 60 s. Nothing is known of rank 2, so look there.",
         ),
         (
             job({**STALLED, "phase": "checkpoint", "collectives": 49}, STALLED),

@@ -326,6 +326,19 @@ FAULTS = {
         GAP,
         STUCK,
     ),
+    "a hang that only the rank's own stall shows, beside a node that cannot be scraped": (
+        lambda: (
+            wait_for_peer(unscraped(healthy(in_graphs=True), "node-0").wait(7))
+            .set(3, incident=stall("data.py:read"))
+            .wait(8)
+        ),
+        GAP,
+        critical("TrainStalled", None, place="data.py:read", **RANK_3),
+    ),
+    "a lost node, and a rank that cannot tell that it waits for it": (
+        lambda: wait_for_peer(healthy().remove(2, 3)).set(0, incident=stall("a.py:b")).wait(8),
+        missing("2 of 4"),
+    ),
     "a hang on a node that cannot be scraped": (
         lambda: (
             wait_for_peer(unscraped(healthy(), "node-0").wait(7))
@@ -731,10 +744,11 @@ def test_a_host_that_misses_one_scrape_as_the_run_fails_is_not_listed_as_the_cau
     story.check(tmp_path, [(listed, [({"state": "unknown"}, 1)])])
 
 
-def test_a_dead_node_is_no_straggler(tmp_path):
-    story = wait_for_peer(healthy(pp=1).remove(3)).wait(4)
+def test_a_dead_node_is_no_straggler_and_the_wait_for_it_is_no_goodput(tmp_path):
+    story = wait_for_peer(healthy(pp=1).remove(3)).wait(7)
+    goodput = ("max(run:train_goodput:ratio) > 0.45 < bool 0.55", 1)
     seen = "count(count_over_time(rank:train_busy_time:{}[1h]))"
-    story.check(tmp_path, [(seen.format("excess"), 4), (seen.format("straggler"), [])])
+    story.check(tmp_path, [(seen.format("excess"), 4), (seen.format("straggler"), []), goodput])
 
 
 def test_every_alert_is_tested_and_says_what_to_do_and_has_a_runbook_section():

@@ -146,7 +146,7 @@ def test_a_hang_before_instrument(site):
     assert [labels["pod"] for labels, _ in site.monitoring.query(empty)] == ["job-2"]
     answer = site.why(page)
     assert (answer["ranks"], answer["missing_ranks"]) == ([], [2])
-    assert "rank 2" in answer["verdict"] and "network" not in answer["verdict"]
+    assert "pod job-2 on gpu-2" in answer["verdict"] and "network" not in answer["verdict"]
     assert site.pages() == [("TrainRanksMissing", None)] and failed_first(site) == ([], [])
 
 

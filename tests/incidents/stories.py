@@ -140,7 +140,7 @@ STORIES = {
         lambda job: all_wait(job).set(0, collectives_behind=1).remove(2, 3),
         None,
         "TrainRanksMissing",
-        "do not show rank 2 and 1 more",
+        "Nothing is known of ranks 2 and 3, so look there.",
     ),
     "a rank's loss is NaN": Case(
         lambda job: job.set(3, loss_factor=NAN), 3, "TrainLossNotFinite", "is not finite"

@@ -19,6 +19,7 @@ import numpy as np
 
 from benchmarks import hosts
 from deploy.generator import rules
+from otel_train.core import network
 from otel_train.core.catalogue import METRICS, points
 from otel_train.core.records import Snapshot
 from tests.support import boards, fleet
@@ -62,6 +63,9 @@ def _serve(size: int, straggler: int) -> dict[str, Any]:
     ranks[straggler].busy_share = 0.85
     for rank in ranks:  # as in any long run
         rank.incidents = {"slow_step": 1}
+    kinds = network.RETRANSMISSION, network.OUT_OF_ORDER, network.PORT_ERROR, network.LINK_DROP
+    for rank in ranks[:: hosts.RANKS_PER_HOST]:
+        rank.network_errors = dict.fromkeys(kinds, 0)
     groups = [ranks[n : n + hosts.RANKS_PER_HOST] for n in range(0, size, hosts.RANKS_PER_HOST)]
     lines = {group[0].host: _line(group) for group in groups}
     scrapes: Counter[str] = Counter()

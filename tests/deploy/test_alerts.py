@@ -45,6 +45,17 @@ def unscraped(story, *hosts):
     return story
 
 
+def with_counters(**fields):
+    return Story(**fields).set(0, 2, network_errors={"infiniband_error": 0})
+
+
+def bad_link(story, minutes):
+    for _ in range(minutes):
+        story.ranks[2].network_errors["infiniband_error"] += 500
+        story.wait(1)
+    return story
+
+
 def skewed(host, ahead, **fields):
     return Story(**fields).with_clock(host, ahead).wait(3)
 
@@ -284,6 +295,28 @@ FAULTS = {
     "a partition, in which a rank that waits is behind": (
         lambda: wait_for_peer(healthy()).set(3, collectives_behind=1).wait(8),
         critical("TrainStalled", None, place="c10d.py:all_reduce"),
+    ),
+    "a bad link, for which all ranks wait": (
+        lambda: bad_link(wait_for_peer(with_counters().wait(7)), 1).wait(12),
+        critical(
+            "TrainStalled",
+            "no step for 13m 0s, and no rank that reports is seen to hold the others up. Most are "
+            "in c10d.py:all_reduce. The network errors point to node-1.",
+            place="c10d.py:all_reduce",
+            host="node-1",
+        ),
+    ),
+    "a bad link, of which all ranks fail": (
+        lambda: lose_peer(bad_link(with_counters().wait(7), 1)).wait(2).remove().wait(9),
+        critical("TrainRankFailed", None, state="unknown", host="node-1"),
+    ),
+    "a bad link that slows the run": (
+        lambda: bad_link(with_counters().wait(20).set(step_seconds=4), 13),
+        warning(
+            "TrainThroughputDrop",
+            "throughput is 50% below its usual value. The network errors point to node-1.",
+            host="node-1",
+        ),
     ),
     "a hang whose waiting ranks time out after the page": (
         lambda: (

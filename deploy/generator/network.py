@@ -23,6 +23,8 @@ STANDING_OUT = "host:train_host_network_errors:high"
 _RISE = "host:train_host_network_errors:increase"
 _USUAL = "run:train_host_network_errors:usual"
 _SHARE = "host:train_host_network_errors:share"
+_FOUND = "run:train_host_network_errors:found"
+_FOUND_SINCE = "run:train_host_network_errors:found_since"
 _HOST, _KIND = f"{RUN}, {MACHINE}", f"{RUN}, kind"
 
 
@@ -48,12 +50,16 @@ def rules() -> Rules:
     tcp = f"({_of(_RISE, RETRANSMISSION, OUT_OF_ORDER)} and on ({_KIND}) {STANDING_OUT})"
     excess = f"({tcp} - {_usual(network.BACKGROUND)} > 0)"
     yield _SHARE, f"{excess} / on ({_KIND}) group_left () sum by ({_KIND}) {excess}"
+    yield _FOUND, f"time() * ({_found()})"
+    # Hosts that lose their links together are scraped one by one, so the first seems to be alone.
+    yield _FOUND_SINCE, f"({_FOUND_SINCE} and {_FOUND}) or {_FOUND}"
+    confirmed = f"{_FOUND} and {_FOUND_SINCE} < time() - 1.5 * ${{intervalSeconds}}"
     # The window has moved past a link's drop by the time that the hang pages.
     yield (
         SUSPECT,
         f"last_over_time({SUSPECT}[{ENDING}])"
         f" > on ({RUN}) group_left () {STEPPED}\n"
-        f"or on ({RUN}) time() * ({_found()})",
+        f"or on ({RUN}) ({confirmed})",
     )
 
 

@@ -254,15 +254,20 @@ groups:
   - record: host:train_host_network_errors:share
     expr: |-
       ((host:train_host_network_errors:increase{kind=~"tcp_retransmission|tcp_out_of_order"} and on (namespace, run_id, kind) host:train_host_network_errors:high) - on (namespace, run_id, kind) group_left () 2 * run:train_host_network_errors:usual > 0) / on (namespace, run_id, kind) group_left () sum by (namespace, run_id, kind) ((host:train_host_network_errors:increase{kind=~"tcp_retransmission|tcp_out_of_order"} and on (namespace, run_id, kind) host:train_host_network_errors:high) - on (namespace, run_id, kind) group_left () 2 * run:train_host_network_errors:usual > 0)
-  - record: run:train_host_network_errors:suspect
+  - record: run:train_host_network_errors:found
     expr: |-
-      last_over_time(run:train_host_network_errors:suspect[2m]) > on (namespace, run_id) group_left () run:train_last_step_timestamp_seconds:latest
-      or on (namespace, run_id) time() * (group by (namespace, run_id, host, node, pod) (host:train_host_network_errors:high{kind=~"infiniband_link_drop"}) and on (namespace, run_id) count by (namespace, run_id) (host:train_host_network_errors:high{kind=~"infiniband_link_drop"}) == 1
+      time() * (group by (namespace, run_id, host, node, pod) (host:train_host_network_errors:high{kind=~"infiniband_link_drop"}) and on (namespace, run_id) count by (namespace, run_id) (host:train_host_network_errors:high{kind=~"infiniband_link_drop"}) == 1
       or group by (namespace, run_id, host, node, pod) (host:train_host_network_errors:high{kind=~"infiniband_error"}) and on (namespace, run_id) count by (namespace, run_id) (host:train_host_network_errors:high{kind=~"infiniband_error"}) == 1 unless on (namespace, run_id) host:train_host_network_errors:high{kind=~"infiniband_link_drop"}
       or group by (namespace, run_id, host, node, pod) (sum by (namespace, run_id, host, node, pod) (host:train_host_network_errors:share) > on (namespace, run_id) group_left () max by (namespace, run_id) (sum by (namespace, run_id, host, node, pod) (host:train_host_network_errors:share)) - 0.25) and on (namespace, run_id) count by (namespace, run_id) (sum by (namespace, run_id, host, node, pod) (host:train_host_network_errors:share) > on (namespace, run_id) group_left () max by (namespace, run_id) (sum by (namespace, run_id, host, node, pod) (host:train_host_network_errors:share)) - 0.25) == 1
         and count by (namespace, run_id, host, node, pod) (host:train_host_network_errors:share >= 0.3) == 2
         and sum by (namespace, run_id, host, node, pod) (host:train_host_network_errors:share) <= 1.4
         and on (namespace, run_id) run:train_ranks:complete unless on (namespace, run_id) (host:train_host_network_errors:high{kind=~"infiniband_link_drop"} or host:train_host_network_errors:high{kind=~"infiniband_error"} or host:train_ranks:count unless on (namespace, run_id, host, node, pod) host:train_host_network_errors:increase{kind=~"tcp_retransmission"}))
+  - record: run:train_host_network_errors:found_since
+    expr: (run:train_host_network_errors:found_since and run:train_host_network_errors:found) or run:train_host_network_errors:found
+  - record: run:train_host_network_errors:suspect
+    expr: |-
+      last_over_time(run:train_host_network_errors:suspect[2m]) > on (namespace, run_id) group_left () run:train_last_step_timestamp_seconds:latest
+      or on (namespace, run_id) (run:train_host_network_errors:found and run:train_host_network_errors:found_since < time() - 1.5 * 30)
   - record: rank:train_incident_timestamp_seconds:fatal
     expr: |-
       max by (namespace, run_id, rank, host, node, pod, kind, place) ((timestamp(train_incident_info{kind!="stall"}) or last_over_time(train_incident_info{kind!="stall"}[2m]) * (time() - 120)) and on (namespace, run_id, rank, host, node, pod) run:train_end_timestamp_seconds:first)

@@ -49,10 +49,9 @@ def with_counters(**fields):
     return Story(**fields).set(0, 2, network_errors={"infiniband_error": 0})
 
 
-def bad_link(story, minutes):
-    for _ in range(minutes):
-        story.ranks[2].network_errors["infiniband_error"] += 500
-        story.wait(1)
+def bad_link(story, minutes, ranks=(2,)):
+    for minute in range(minutes):
+        story.set(*ranks, network_errors={"infiniband_error": 500 * (minute + 1)}).wait(1)
     return story
 
 
@@ -305,6 +304,10 @@ FAULTS = {
             place="c10d.py:all_reduce",
             host="node-1",
         ),
+    ),
+    "a bad switch, whose hosts are scraped one after the other": (
+        lambda: bad_link(wait_for_peer(with_counters().wait(7)), 1, (0, 2)).wait(7),
+        critical("TrainStalled", None, place="c10d.py:all_reduce"),
     ),
     "a bad link, of which all ranks fail": (
         lambda: lose_peer(bad_link(with_counters().wait(7), 1)).wait(2).remove().wait(9),

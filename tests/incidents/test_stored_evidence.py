@@ -66,7 +66,7 @@ def test_an_exception_has_the_documented_keys():
 
 @pytest.mark.parametrize("kind", evidence.BY_KIND)
 def test_every_field_is_in_the_docs(kind):
-    names = ("incidents.md", "memory.md", "api.md")
+    names = ("incidents.md", "memory.md")
     pages = "".join((ROOT / "docs" / name).read_text() for name in names)
     fields = {field.name for field in dataclasses.fields(evidence.BY_KIND[kind])}
     assert fields - set(re.findall(r"`(\w+)`", pages)) == set()

@@ -10,7 +10,8 @@ from typing import Any
 import yaml
 
 from deploy.generator import recording
-from deploy.generator.alerts import ALERTS, Alert
+from deploy.generator.alert import Alert
+from deploy.generator.alerts import ALERTS
 from deploy.generator.promql import Rules
 from otel_train.core import criteria
 

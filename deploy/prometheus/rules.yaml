@@ -578,6 +578,23 @@ groups:
     annotations:
       summary: 'Run {{ $labels.run_id }}: it keeps restarting, and has not got past step {{ $value | printf "%.0f" }}.'
       description: 'See on the Ranks board how each attempt ended. It may need to save more often. To learn more, run: otel-train why --prometheus {{ $externalURL }}{{ with $labels.run_id }} --run{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}'
+  - alert: TrainTargetHasNoRank
+    expr: instance:train_ranks:none
+    for: 1800s
+    labels:
+      severity: warning
+    annotations:
+      summary: 'Target {{ or $labels.node $labels.instance }}{{ with $labels.pod }} (pod {{ . }}){{ end }}: no rank has reported from it.'
+      description: 'It may hang before it calls instrument, or serve on another address. To learn more, run: {{ if $labels.pod }}kubectl logs {{ $labels.pod }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }} --all-containers{{ else }}otel-train why {{ $labels.instance }}{{ end }}'
+  - alert: TrainNeverStarts
+    expr: |-
+      (workload:train_ranks:none_since < time() - 1800 - 30 or (last_over_time(workload:train_ranks:none_since[300s]) < time() - 1800 - 30 and on (namespace, job, workload) ALERTS{alertname="TrainNeverStarts"}))
+      unless on (namespace, job, workload) ALERTS{alertname="TrainTargetHasNoRank", alertstate="firing"}
+    labels:
+      severity: warning
+    annotations:
+      summary: 'Job {{ or $labels.workload $labels.job }}: its pods keep being replaced, and no rank has reported from any.'
+      description: 'It may never leave its rendezvous, or fail before it calls instrument. To learn more, run: kubectl {{ with $labels.workload }}logs job/{{ . }} --all-containers{{ else }}get pods{{ end }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}'
   - alert: TrainLossNotFinite
     expr: |-
       max by (namespace, run_id, rank, host, node, pod) (bottomk by (namespace, run_id) (1, rank:train_finite_steps:count))
@@ -627,23 +644,6 @@ groups:
     annotations:
       summary: 'Run {{ $labels.run_id }}: the GPU of rank {{ $labels.rank }} on {{ or $labels.node $labels.host }}{{ with $labels.pod }} (pod {{ . }}){{ end }} had a memory error that ECC could not correct.'
       description: 'Drain {{ or $labels.node $labels.host }}, and resume from a checkpoint written before the error. To learn more, run: otel-train why --prometheus {{ $externalURL }}{{ with $labels.run_id }} --run{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}'
-  - alert: TrainTargetHasNoRank
-    expr: instance:train_ranks:none
-    for: 1800s
-    labels:
-      severity: warning
-    annotations:
-      summary: 'Target {{ or $labels.node $labels.instance }}{{ with $labels.pod }} (pod {{ . }}){{ end }}: no rank has reported from it.'
-      description: 'It may hang before it calls instrument, or serve on another address. To learn more, run: {{ if $labels.pod }}kubectl logs {{ $labels.pod }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }} --all-containers{{ else }}otel-train why {{ $labels.instance }}{{ end }}'
-  - alert: TrainNeverStarts
-    expr: |-
-      (workload:train_ranks:none_since < time() - 1800 - 30 or (last_over_time(workload:train_ranks:none_since[300s]) < time() - 1800 - 30 and on (namespace, job, workload) ALERTS{alertname="TrainNeverStarts"}))
-      unless on (namespace, job, workload) ALERTS{alertname="TrainTargetHasNoRank", alertstate="firing"}
-    labels:
-      severity: warning
-    annotations:
-      summary: 'Job {{ or $labels.workload $labels.job }}: its pods keep being replaced, and no rank has reported from any.'
-      description: 'It may never leave its rendezvous, or fail before it calls instrument. To learn more, run: kubectl {{ with $labels.workload }}logs job/{{ . }} --all-containers{{ else }}get pods{{ end }}{{ with $labels.namespace }} --namespace{{ if match `^\w[\w.-]*$` . }} {{ . }}{{ else }}=''{{ reReplaceAll `''` `''\''''` . }}''{{ end }}{{ end }}'
   - alert: TrainAllocatorRetries
     expr: |-
       max by (namespace, run_id, rank, host, node, pod) (topk by (namespace, run_id) (1, (rank:train_device_alloc_retries:increase >= 10) and on (namespace, run_id, rank, host, node, pod) ALERTS{alertname="TrainAllocatorRetries"})

@@ -5,7 +5,8 @@ Four ranks stand for it, of which the last has a number that makes it no witness
 
 import pytest
 
-from tests.deploy.test_alerts import EVER_FIRED, hang, retry_storm
+from tests.deploy.faults import hang, retry_storm
+from tests.deploy.test_alerts import EVER_FIRED
 from tests.support.fleet import GIB
 from tests.support.promtool import Story
 

@@ -73,10 +73,9 @@ class Chronicle:
                 self._kept = dict(gone[-_PROCESSES_KEPT:]) | present
                 self._printed = {stem: self._printed.get(stem, set()) for stem in self._kept}
                 for stem, process in present.items():
-                    for key, line in incident_lines.lines_of(process):
-                        if key not in self._printed[stem]:
-                            self._print(line)
-                            self._printed[stem].add(key)
+                    for key, line in incident_lines.lines_of(process, self._printed[stem]):
+                        self._print(line)
+                        self._printed[stem].add(key)
 
     def _print(self, line: str) -> None:
         """Past Python's buffer, whose lock a blocked thread would hold at the exit."""

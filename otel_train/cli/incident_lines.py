@@ -9,11 +9,11 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
 from otel_train.core import formats, rank_state
+from otel_train.core.incidents import Incident
 from otel_train.core.rank_state import RankState
 from otel_train.incidents import clocks
 from otel_train.incidents.clocks import Sighting
@@ -30,24 +30,33 @@ _STEP_DOUBT_SECONDS = 2.0
 _PACE_SECONDS = 60.0
 
 
-def lines_of(process: RankState) -> Iterator[tuple[Hashable, str]]:
-    """Each with a key, which changes when the line is worth printing again."""
+def lines_of(
+    process: RankState, printed: Container[Hashable] = ()
+) -> Iterator[tuple[Hashable, str]]:
+    """Those not yet `printed`, each with a key that changes when it is worth printing again."""
     has_ended = process.state != "running"
     # Until its first step, a run's id may change.
     if not (has_ended or process.incidents or process.snapshot.steps):
         return
-    document = rank_state.to_document([process])
-    own = {name: value for name, value in document["processes"][0].items() if name != "profile"}
-
-    def line(incident: dict[str, Any]) -> str:
-        return json.dumps({MARK: rank_state.FORMAT, **incident, "process": own})
-
-    for incident in document["incidents"]:
-        count = incident["count"] if has_ended else incident["count"].bit_length()
-        key = incident["id"], incident["summary"], incident.get("ended_at"), count
-        yield key, line(incident)
+    key: Hashable
+    for incident in sorted(process.incidents, key=lambda incident: incident.began_at):
+        count = incident.count if has_ended else incident.count.bit_length()
+        key = incident.id, incident.summary, incident.ended_at, count
+        if key not in printed:
+            yield key, _line(process, incident)
     stalls = (process.seen_at - i.began_at for i in process.incidents if i.is_open_stall)
-    yield (process.state, max(stalls, default=0) // _STALL_REMINDER_SECONDS), line({})
+    key = process.state, max(stalls, default=0) // _STALL_REMINDER_SECONDS
+    if key not in printed:
+        yield key, _line(process, None)
+
+
+def _line(process: RankState, incident: Incident | None) -> str:
+    shown = replace(process, incidents=[incident] if incident else [], profile=None)
+    document = rank_state.to_document([shown])
+    [own] = document["processes"]
+    del own["profile"]
+    told = document["incidents"][0] if incident else {}
+    return json.dumps({MARK: rank_state.FORMAT, **told, "process": own})
 
 
 def is_marked(line: str) -> bool:

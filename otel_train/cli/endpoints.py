@@ -94,11 +94,6 @@ class _Reply:
             raise self.body
         return self.body.text()
 
-    def compare(self, their_time: float) -> tuple[float, float]:
-        """How far ahead the clock is that gave this time, and the doubt about that."""
-        doubt = (self.answered_at - self.asked_at) / 2
-        return their_time - self.asked_at - doubt, doubt
-
 
 def ask(urls: Sequence[str], *, given_by_user: bool = True) -> Iterator[Answer]:
     """An address that no user gave may not redirect, and is soon given up on."""
@@ -141,9 +136,10 @@ def _answer(metrics: _Reply, incidents: _Reply) -> Answer:
     if not snapshots:
         return answer
     if (sent_at := rank_state.sent_at(document)) is not None:
-        clock = incidents.compare(sent_at)
+        clock = clocks.compare(sent_at, incidents.asked_at, incidents.answered_at)
     else:
-        clock = metrics.compare(max(map(clocks.read_at, snapshots)))
+        read_at = max(map(clocks.read_at, snapshots))
+        clock = clocks.compare(read_at, metrics.asked_at, metrics.answered_at)
     answer.sightings = [Sighting(state, *clock) for state in processes_of(snapshots, [document])]
     return answer
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from otel_train.cli import CommandError, web
 from otel_train.core import formats
+from otel_train.incidents import clocks
 
 TOKEN_VARIABLE = "OTEL_TRAIN_PROMETHEUS_TOKEN"
 # Until it has answered once, and from then on.
@@ -56,8 +57,7 @@ class Prometheus:
         """Its time, how far that is ahead of ours, and the doubt about that."""
         asked_at = time.time()
         now = self._call("query", {"query": "time()"}, lambda data: float(data["result"][1]))
-        doubt = (time.time() - asked_at) / 2
-        return now, now - asked_at - doubt, doubt
+        return now, *clocks.compare(now, asked_at, time.time())
 
     def at(self, moment: float, query: str) -> list[tuple[Labels, float]]:
         return self._call("query", {"query": query, "time": f"{moment:.3f}"}, _vector)

@@ -60,11 +60,10 @@ class WholeJob:
     """One run in one namespace of a Prometheus."""
 
     def __init__(self, prometheus: Prometheus, run_id: str | None, namespace: str | None) -> None:
-        self.prometheus, self.run_id = prometheus, formats.printable(run_id or "")
+        self.prometheus, self.run_id = prometheus, (run_id or "").encode(errors="replace").decode()
         self._since = prometheus.clock()[0] - _HISTORY_SECONDS
         if not run_id:
             raise CommandError(f"--prometheus needs --run ID. {self._known_runs(namespace)}")
-        self.run_id = run_id.encode(errors="replace").decode()
         self.matchers = equals("run_id", self.run_id)
         selector = f"{STARTED}{{{self.matchers}}}"
         self._namespaces = prometheus.label_values("namespace", selector, self._since)
@@ -104,9 +103,7 @@ class WholeJob:
                 return f"That namespace has no runs. {self._known_runs(None)}"
             return f"It has no `{STARTED}` from the last 30 days, so check that it scrapes the job."
         named = list(map(repr, difflib.get_close_matches(self.run_id, known, _RUNS_LISTED, 0)))
-        if more := len(known) - len(named):
-            named.append(f"{more:,} more")
-        return f"It knows {formats.listed(named)}."
+        return f"It knows {formats.listed(named, len(known) - len(named))}."
 
 
 class _Reading:
@@ -127,11 +124,12 @@ class _Reading:
         self._read_stored({self._end: self._targets.keys() - answered})
         if not (self._live or self._stored):
             return None
-        if self._state().missing:
-            self._find_missing(self._state(), self._end)
-            self._ask(self._unscraped(self._state()))
-        self._find_earlier_start(self._state())
         run = self._state()
+        if run.missing:
+            self._find_missing(run, self._end)
+            self._ask(self._unscraped(self._state()))
+            run = self._state()
+        run = self._with_earlier_start(run)
         idle = self._idle_targets(run) if run.missing else []
         ranks = self._with_network_errors(run)
         return replace(run, ranks=ranks, readings=self._readings(run), idle_targets=idle)
@@ -204,19 +202,21 @@ class _Reading:
         query = f"topk by (instance) (1, last_over_time({selector}[{seconds}s]))"
         return {row["instance"]: row for row, _ in self._prometheus.at(self._series.now, query)}
 
-    def _find_earlier_start(self, run: RunState) -> None:
+    def _with_earlier_start(self, run: RunState) -> RunState:
         series = self._series
         began = self._stored_time(min(rank.started_at for rank in run.ranks))
         if self._end - began > _RESTART_SECONDS:
-            return
+            return run
         # A scrape that began just before the start may already show it.
         if (before := series.last_seen(began - 1, began - _RESTART_SECONDS)) is None:
-            return
+            return run
         until = min(began + _STARTING_SECONDS, self._end)
         self._read_stored(_latest(series.ends(before - series.interval, until)))
-        earlier = self._state().earlier
-        if earlier and (start := RunState(run.run_id, earlier[-1])).missing:
+        run = self._state()
+        if run.earlier and (start := RunState(run.run_id, run.earlier[-1])).missing:
             self._find_missing(start, before)
+            run = self._state()
+        return run
 
     def _readings(self, run: RunState) -> list[list[RankState]]:
         """The counters from some minutes ago while the run steps, and a scrape ago in a hang."""

@@ -56,6 +56,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def listed(parts: Iterable[str]) -> str:
-    *others, last = parts
+def listed(parts: Iterable[str], more: int = 0) -> str:
+    """`more` is how many have been left out."""
+    *others, last = [*parts, f"{more:,} more"] if more > 0 else parts
     return f"{', '.join(others)} and {last}" if others else last

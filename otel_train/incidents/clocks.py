@@ -31,6 +31,17 @@ def read_at(snapshot: Snapshot) -> float:
     return published_at(snapshot) + (snapshot.age_seconds or 0.0)
 
 
+def seen_at(snapshot: Snapshot) -> float:
+    """On its host's clock. A rank that has ended was last seen as it published."""
+    return read_at(snapshot) if snapshot.state == "running" else published_at(snapshot)
+
+
+def compare(their_time: float, asked_at: float, answered_at: float) -> tuple[float, float]:
+    """How far ahead a clock is that was read between these times of ours, and the doubt of that."""
+    doubt = (answered_at - asked_at) / 2
+    return their_time - asked_at - doubt, doubt
+
+
 def on_one_clock(sightings: Sequence[Sighting]) -> list[RankState]:
     if not sightings:
         return []

@@ -144,8 +144,8 @@ def look_elsewhere(run: RunState, unseen: Sequence[RankState]) -> Cause | None:
         return None
     sentence = f"Nothing {', and nothing '.join(unknown)}, so look there."
     if idle := run.idle_targets:
-        more = [f"{len(idle) - _TARGETS_NAMED:,} more"] if idle[_TARGETS_NAMED:] else []
-        sentence += f" No rank has reported from {formats.listed([*idle[:_TARGETS_NAMED], *more])}."
+        named = formats.listed(idle[:_TARGETS_NAMED], len(idle) - _TARGETS_NAMED)
+        sentence += f" No rank has reported from {named}."
     return Cause(sentence)
 
 

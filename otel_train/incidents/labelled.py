@@ -18,12 +18,11 @@ Shown = tuple[float, Mapping[str, str]]  # when an incident was last on show, an
 
 def state_of(snapshot: Snapshot, last_stall: Shown | None, missed_at: float | None) -> RankState:
     """`last_stall` is for a rank that has ended, and so shows none. Times are on its own clock."""
-    current = snapshot.incident or {}
+    current, seen_at = snapshot.incident or {}, clocks.seen_at(snapshot)
     if snapshot.state == "running":
-        seen_at = clocks.read_at(snapshot)
         last_stall = (seen_at, current) if current.get("kind") == "stall" else None
     else:
-        seen_at, missed_at = clocks.published_at(snapshot), None
+        missed_at = None
     incidents = []
     times = (snapshot.start_time, snapshot.last_step_time, snapshot.last_idle_time)
     moved_at = max(at or 0.0 for at in times)

@@ -31,9 +31,7 @@ def processes_of(snapshots: Iterable[Snapshot], documents: Iterable[Any]) -> lis
         told[process.run_id, process.number].append(process)
     processes = []
     for snapshot in snapshots:
-        is_running = snapshot.state == "running"
-        seen_at = clocks.read_at(snapshot) if is_running else clocks.published_at(snapshot)
-        rank = RankState(snapshot, seen_at=seen_at, lacks=Lacks.INCIDENTS)
+        rank = RankState(snapshot, seen_at=clocks.seen_at(snapshot), lacks=Lacks.INCIDENTS)
         for process in told[rank.run_id, rank.number]:
             if is_same_process(process, rank):
                 rank = replace(process, snapshot=snapshot, lacks=Lacks.NOTHING)

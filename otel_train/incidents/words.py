@@ -65,9 +65,7 @@ def ranks(numbers: Iterable[int]) -> str:
     parts: list[str] = []
     for run in runs[:_RANGES_NAMED]:
         parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run)
-    if more := sum(map(len, runs[_RANGES_NAMED:])):
-        parts.append(f"{more:,} more")
-    return f"ranks {formats.listed(parts)}"
+    return f"ranks {formats.listed(parts, sum(map(len, runs[_RANGES_NAMED:])))}"
 
 
 def capitalised(text: str) -> str:

@@ -17,6 +17,7 @@ from deploy.generator.promql import (
     RUN,
     WHO,
     Rules,
+    if_only_one,
     labelled,
     series,
     status_is,
@@ -84,7 +85,7 @@ def _silent() -> str:
     # Where several go silent as the job ends, the launcher may have killed all but one.
     stopped_at = f'min by ({RUN}) ({OPEN_END}{{state="stopped"}})'
     before_end = f"{unheard} < {_EACH} ({FAILED_AT} + {_NOTICE_SECONDS} or {stopped_at})"
-    alone = f"{before_end} < {_SURELY_SILENT} and on ({RUN}) count by ({RUN}) ({before_end}) == 1"
+    alone = f"{before_end} < {_SURELY_SILENT} {if_only_one(before_end)}"
     hosts = f"({named})\n    or on ({RUN}) ({awaited})\n    or on ({RUN}) ({alone})"
     return _as_of_last_step(hosts, "silent")
 

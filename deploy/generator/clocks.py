@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from deploy.generator.promql import MEMORY, RUN, START, Rules, series
+from deploy.generator.promql import RUN, START, Rules, remembered, series
 from otel_train.core.rollups import CURRENT
 
 # A clock takes a dozen series to read, so these ranks stand for a large run.
@@ -30,10 +30,10 @@ def on_our_clock(times: str) -> str:
 
 def starts() -> Rules:
     newest = f"max by ({RUN}) ({CURRENT}{TIMEKEEPERS} - ignoring (state) {OFFSET})"
-    remembered, known = (f"last_over_time({name}[{MEMORY}])" for name in (START, _STARTED))
+    reported, known = remembered(START), remembered(_STARTED)
     # It never moves back, as it would when the host that started last is lost.
     yield (
         _STARTED,
-        f"({newest} > {known} + {NOISE_SECONDS} or {known} or {newest})\nand {remembered}",
+        f"({newest} > {known} + {NOISE_SECONDS} or {known} or {newest})\nand {reported}",
     )
-    yield STARTED, f"{_STARTED} or {remembered}"
+    yield STARTED, f"{_STARTED} or {reported}"

@@ -7,12 +7,12 @@ from deploy.generator.promql import (
     ENDING,
     LAST_STEP,
     MACHINE,
-    MEMORY,
     PROCESS,
     RUN,
     WHO,
     Rules,
     labelled,
+    remembered,
     series,
 )
 from deploy.generator.ranks import COMPLETE, HOSTS
@@ -46,7 +46,7 @@ def rules() -> Rules:
         f"  > on ({RUN}) group_left () {STARTED})\n"
         f"unless on ({RUN}) {COMPLETE}",
     )
-    yield STEPPED, f"last_over_time({LAST_STEP}[{MEMORY}]) > {STARTED} or {STARTED}"
+    yield STEPPED, f"{remembered(LAST_STEP)} > {STARTED} or {STARTED}"
     yield UNHEARD, f"{SILENT_HOSTS} >= on ({RUN}) group_left () {STEPPED}"
     yield _ENDED, _ended()
     yield END, _first_ends()

@@ -6,7 +6,7 @@ Each series has a Unix time as its value.
 from __future__ import annotations
 
 from deploy.generator.clocks import STARTED
-from deploy.generator.promql import ENDING, RUN, WHO, WITNESSES, Rules, current, series
+from deploy.generator.promql import ENDING, RUN, WHO, WITNESSES, Rules, current, if_only_one, series
 
 # Stalls and failures for as long as they are served, and other incidents as they are seen.
 OPEN_INCIDENTS = "run:train_incident_timestamp_seconds:open"
@@ -31,7 +31,7 @@ def _named_if_few(ranks: str) -> str:
 def only_rank(incidents: str) -> str:
     """The rank that has these, if just one has. A row with no rank stands for many."""
     ranks = f"group by ({RUN}, {WHO}) ({incidents})"
-    return f"{ranks} and on ({RUN}) count by ({RUN}) ({ranks}) == 1 unless {STARTED}"
+    return f"{ranks} {if_only_one(ranks)} unless {STARTED}"
 
 
 def of_status() -> Rules:

@@ -9,6 +9,7 @@ from deploy.generator.promql import (
     RUN,
     WINDOW,
     Rules,
+    if_only_one,
     series,
 )
 from deploy.generator.ranks import COMPLETE, HOSTS
@@ -33,7 +34,7 @@ def _of(name: str, *kinds: str) -> str:
 
 
 def _if_alone(hosts: str) -> str:
-    return f"group by ({_HOST}) ({hosts}) and on ({RUN}) count by ({RUN}) ({hosts}) == 1"
+    return f"group by ({_HOST}) ({hosts}) {if_only_one(hosts)}"
 
 
 def _usual(times: float) -> str:

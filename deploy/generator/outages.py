@@ -29,9 +29,10 @@ from deploy.generator.progress import (
 from deploy.generator.promql import (
     LAST_STEP,
     MACHINE,
-    MEMORY,
     RUN,
     WHO,
+    if_only_one,
+    remembered,
     running,
     series,
     status_is,
@@ -72,7 +73,7 @@ def _stalled() -> str:
 
 def _reporting() -> str:
     """How many ranks report as running, with the label `world_size`."""
-    sizes = f"last_over_time({INFO}[{MEMORY}])"
+    sizes = remembered(INFO)
     newest = f"group by ({RUN}, world_size) ({INFO} or on ({RUN}) topk by ({RUN}) (1, {sizes}))"
     count = f'sum by ({RUN}) ({RANKS}{{state="running"}}) or 0 * {STARTED}'
     return with_labels(count, "world_size", newest, RUN)
@@ -183,7 +184,7 @@ OUTAGES = (
         with_labels(
             status_is(Status.VANISHED),
             MACHINE,
-            f"{_FIRST_SILENT} and on ({RUN}) count by ({RUN}) ({SILENT_HOSTS}) == 1",
+            f"{_FIRST_SILENT} {if_only_one(SILENT_HOSTS)}",
             RUN,
         ),
         "no rank reports any more, and none was seen to finish."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from deploy.generator.clocks import STARTED
 from deploy.generator.ends import SILENT_HOSTS
-from deploy.generator.promql import MACHINE, MEMORY, RUN, Rules, status_is
+from deploy.generator.promql import MACHINE, RUN, Rules, remembered, status_is
 from deploy.generator.ranks import HOSTS
 from otel_train.core.rollups import Status, rollup
 
@@ -21,21 +21,18 @@ ROSE_AT = "run:train_global_step:rose_at"
 RETRIED_AT = "run:train_run_start_time_seconds:first_retry"
 
 
-def _earlier(name: str) -> str:
-    return f"last_over_time({name}[{MEMORY}])"
-
-
 def rules() -> Rules:
     step = f"({rollup('global_step', 'max')} or 0 * {STARTED})"
-    highest = _earlier(HIGHEST_STEP)
+    highest = remembered(HIGHEST_STEP)
     # What starts under the id of a run that has finished is another run.
     finished = status_is(Status.FINISHED)
     yield (
         ROSE_AT,
-        f"({_earlier(ROSE_AT)} and {step} <= {highest} unless {finished})\nor 0 * {step} + time()",
+        f"({remembered(ROSE_AT)} and {step} <= {highest} unless {finished})\n"
+        f"or 0 * {step} + time()",
     )
     yield HIGHEST_STEP, f"({finished}) - 1 or {highest} > {step} or {step}"
-    yield RETRIED_AT, f"{_earlier(RETRIED_AT)} > {ROSE_AT} or {STARTED} > {ROSE_AT}"
+    yield RETRIED_AT, f"{remembered(RETRIED_AT)} > {ROSE_AT} or {STARTED} > {ROSE_AT}"
     # A target that went silent while it had ranks is their run's affair.
     yield (
         EMPTY_TARGETS,

@@ -51,6 +51,15 @@ def running(expression: str, by: str | None = None) -> str:
     return f"{expression} unless {same_process(by)}{NOT_RUNNING}"
 
 
+def remembered(name: str) -> str:
+    return f"last_over_time({name}[{MEMORY}])"
+
+
+def if_only_one(rows: str) -> str:
+    """A clause that keeps the runs which have exactly one of these."""
+    return f"and on ({RUN}) count by ({RUN}) ({rows}) == 1"
+
+
 def labelled(expression: str, label: str, text: str) -> str:
     return f'label_replace({expression}, "{label}", "{text}", "", "")'
 

@@ -49,7 +49,7 @@ def test_two_ranks_under_torchrun_reach_a_real_prometheus(node):
     assert mfu == pytest.approx({r: step_flops / step_seconds[r] / PEAK for r in "01"}, rel=0.01)
     assert query('train_steps_total{dp_rank="1",pp_rank="0",tp_rank="0"}') == {"1": STEPS}
     assert query("sum(train_telemetry_errors_total)") == {None: 0}
-    assert job.err.count("otel-train:") == 1
+    assert job.err.count("otel-train:") == 1, job.err
     assert query('sum(train_incidents_total{kind!="slow_step"})') == {None: 0}
     assert query('train_phase_time_seconds_total{phase="eval"} > 0').keys() == {"0"}
 

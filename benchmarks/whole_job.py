@@ -31,6 +31,7 @@ from otel_train.core.rank_state import RankState
 from otel_train.core.stacks import Frame
 from tests.support import fleet
 from tests.support.processes import fresh_node, get
+from tests.support.promtool import page_of
 from tests.support.remote_write import Receiver
 
 SCRAPE_SECONDS = 30
@@ -50,13 +51,9 @@ class Host:
         self.labels |= {"pod": name, "node": f"gpu-{name}", "endpoint": "otel-train"}
         self.now = now
         self.states = [self._hung(rank, rank.rank == culprit) for rank in ranks]
-        lines = []
-        for labels, value in self._samples():
-            name = labels.pop("__name__")
-            written = ",".join(f'{key}="{text}"' for key, text in labels.items())
-            lines.append(f"{name}{{{written}}} {value}\n")
+        page = page_of(state.snapshot for state in self.states)
         document = json.dumps(rank_state.to_document(self.states) | {"sent_at": None})
-        self.bodies = [gzip.compress(text.encode(), 1) for text in ("".join(lines), document)]
+        self.bodies = [gzip.compress(text.encode(), 1) for text in (page, document)]
 
     def _hung(self, rank: fleet.Rank, is_culprit: bool) -> RankState:
         rank.advance(began_at := self.now - HANG_SECONDS)

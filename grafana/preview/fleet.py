@@ -15,7 +15,7 @@ from benchmarks import hosts
 from deploy.generator import rules
 from tests.support import fleet
 from tests.support.processes import Prometheus, fresh_node
-from tests.support.promtool import Story
+from tests.support.promtool import page_of
 
 _WAIT = "train.py:train_step"
 
@@ -86,9 +86,8 @@ def main() -> None:
             stage(ranks, (now - started) / 60)
             for rank in ranks:
                 rank.advance(now)
-            page = Story()  # which keeps the age of a rank that has ended, unlike a Renderer
-            page.now, page.ranks = now, ranks
-            return bytes(page.metrics_page(), "utf-8")
+            # Unlike a Renderer, it keeps the age of a rank that has ended.
+            return bytes(page_of(rank.snapshot(now) for rank in ranks), "utf-8")
 
         job = hosts.serve(by_host, body_of)
         for target in job["static_configs"]:

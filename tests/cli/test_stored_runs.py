@@ -72,9 +72,7 @@ class Job:
                 {(("__name__", "up"), *target.items()): 1} if self._is_up(pod, snapshots) else {}
             )
             for snapshot in snapshots:
-                times = {n: getattr(snapshot, n) for n in ("start_time", "last_step_time")}
-                moved = {n: t + began + clocks[pod] for n, t in times.items() if t is not None}
-                snapshot = replace(snapshot, **moved)
+                snapshot = fleet.on_clock(snapshot, began + clocks[pod])
                 shared = tuple((snapshot.labels | target | {"run_id": run_id}).items())
                 for metric in SHOWN:
                     for labels, value in points(metric, snapshot):

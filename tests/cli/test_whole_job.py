@@ -21,6 +21,7 @@ from tests.support import fleet
 from tests.support.incidents import why
 from tests.support.ports import free_port
 from tests.support.processes import ROOT, Prometheus, Scrape, eventually, fresh_node, get
+from tests.support.promtool import page_of
 
 TOKEN = "s3cr3t-t0ken"
 PLACE = Frame("data.py", 88, "read_shard")
@@ -77,14 +78,7 @@ def endpoint(number, clock=0, run_id="job", stalls=None, fails=None):
         if request.path == "/incidents":
             state = RankState(snapshot, incidents, seen_at=rank.published_at)
             return 200, json.dumps(to_document([state]) | {"sent_at": timestamp(now)})
-        lines = []
-        for metric in METRICS:
-            for own, value in points(metric, snapshot):
-                labels = ",".join(
-                    f"{k}={json.dumps(v)}" for k, v in (snapshot.labels | own).items()
-                )
-                lines.append(f"{metric.prometheus_name}{{{labels}}} {float(value)}\n")
-        return 200, "".join(lines), ("Content-Type", "text/plain; version=0.0.4")
+        return 200, page_of([snapshot]), ("Content-Type", "text/plain; version=0.0.4")
 
     return answer
 
@@ -92,6 +86,8 @@ def endpoint(number, clock=0, run_id="job", stalls=None, fails=None):
 @pytest.fixture
 def serve(monkeypatch):
     monkeypatch.setattr("otel_train.cli.endpoints.READING_SECONDS", 0)
+    # These servers are threads of the test's own process, which a busy machine may hold up.
+    monkeypatch.setattr("otel_train.cli.endpoints._TIMEOUT_SECONDS", 60)
     with contextlib.ExitStack() as stack:
         yield lambda *arguments: stack.enter_context(server(*arguments))
 

@@ -2,7 +2,7 @@
 
 import math
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from otel_train.core.incidents import KINDS
 from otel_train.core.records import PHASES, Snapshot
@@ -209,6 +209,13 @@ class Rank:
                 **self.scalars,
             },
         }
+
+
+def on_clock(snapshot, ahead):
+    """As a host would give it whose clock is this far ahead."""
+    times = ("start_time", "last_step_time", "last_checkpoint_time", "last_idle_time")
+    known = {name: at for name in times if (at := getattr(snapshot, name)) is not None}
+    return replace(snapshot, **{name: at + ahead for name, at in known.items()})
 
 
 def job(size, started, per_host=2, hosts="node", **fields):

@@ -1,7 +1,6 @@
 """Plays made-up ranks to the shipped rules in `promtool test rules`, scraped every 60 s."""
 
 import copy
-import dataclasses
 import functools
 import json
 import os
@@ -101,22 +100,14 @@ class Story:
 
     def metrics_page(self):
         """What the ranks' endpoints would answer now."""
-        return "".join(
-            f"{metric.prometheus_name}{_braces(snapshot.labels | labels)} {float(value)}\n"
-            for snapshot in map(self._snapshot, self.ranks)
-            for metric in METRICS
-            for labels, value in points(metric, snapshot)
-        )
+        return page_of(map(self._snapshot, self.ranks))
 
     def with_clock(self, host, ahead):
         self.clocks[host] = ahead
         return self
 
     def _snapshot(self, rank):
-        snapshot, ahead = rank.snapshot(self.now), self.clocks.get(rank.host, 0)
-        times = ("start_time", "last_step_time", "last_checkpoint_time", "last_idle_time")
-        known = {name: at for name in times if (at := getattr(snapshot, name)) is not None}
-        return dataclasses.replace(snapshot, **{name: at + ahead for name, at in known.items()})
+        return fleet.on_clock(rank.snapshot(self.now), self.clocks.get(rank.host, 0))
 
     def _scrape(self, host):
         served, tick = set(), self.now // _TICK_SECONDS
@@ -174,6 +165,16 @@ def _values(samples):
     gaps = (tick - before - 1 for before, tick in zip([-1, *ticks], ticks, strict=False))
     return " ".join(
         f"_x{gap} " * bool(gap) + samples[t] for gap, t in zip(gaps, ticks, strict=True)
+    )
+
+
+def page_of(snapshots):
+    """What an endpoint with these ranks would answer."""
+    return "".join(
+        f"{metric.prometheus_name}{_braces(snapshot.labels | labels)} {float(value)}\n"
+        for snapshot in snapshots
+        for metric in METRICS
+        for labels, value in points(metric, snapshot)
     )
 
 

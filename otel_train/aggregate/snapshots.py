@@ -90,6 +90,8 @@ class Aggregator:
         self._busy_seconds = max(self._busy_seconds, progress.busy_seconds)
         phases = self._phases.advance(progress.phase_seconds, now - self._started_at)
         global_step = facts.step_offset + steps["steps"]
+        if not facts.times_waits:
+            steps["wait_seconds"] = {}
         if withheld := facts.withheld:
             phases = {phase: s for phase, s in phases.items() if s or phase not in withheld}
             if "skipped steps" in withheld:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from typing import Any
 
 from otel_train.aggregate.window import Window
+from otel_train.core.budget import WAIT_PARTS, WORK_PARTS
 from otel_train.core.rates import rates, timed_amounts
 from otel_train.core.records import StepRecord
 
@@ -24,6 +26,7 @@ class StepTotals:
         self.shares: dict[str, float] = {}
         self._steps = self._skipped = self._nonfinite = 0
         self._flops_have_a_hole = False
+        self._parts: dict[str, float] = defaultdict(float)
         self._values = Window()
         self._times = Window()
 
@@ -37,6 +40,9 @@ class StepTotals:
                 self.shares[name] = self.shares.get(name, 0.0) + share
         self._flops_have_a_hole |= step.flops is None and bool(step.samples or step.tokens)
         self._values.add(step.ended_at, {"loss": step.loss, "grad_norm": step.grad_norm})
+        parts = self._parts
+        for part, seconds in step.parts.items():
+            parts[part] += seconds
         if step.step_seconds is not None:
             amounts = {"tokens": step.tokens, "flops": step.flops}
             self._times.add(step.ended_at, timed_amounts(step.step_seconds, amounts))
@@ -44,10 +50,14 @@ class StepTotals:
     def values(self, now: float, open_step_seconds: float) -> dict[str, Any]:
         self._values.advance(now)
         self._times.advance(now)
+        parts = self._parts
         values: dict[str, Any] = {
             "steps": self._steps,
             "skipped_steps": self._skipped,
             "nonfinite_steps": self._nonfinite,
+            "part_seconds": {part: parts[part] for part in WORK_PARTS if part in parts},
+            "wait_seconds": {axis: parts[p] for axis, p in WAIT_PARTS.items() if p in parts},
+            "starved_seconds": parts.get("starved"),
             **self.shares,
         }
         if self._flops_have_a_hole:

@@ -125,6 +125,22 @@ SECTIONS: dict[str, tuple[Metric, ...]] = {
         Metric("train.gc.time", "s", "gc_seconds",
                "Time in Python's garbage collector. It overlaps the phases.", counter=True),
     ),
+    "The budget of a step": (
+        Metric("train.step.part.time", "s", "part_seconds",
+               "Time in steps by `part`: `ideal`, `compute`, `recomputation`, `optimizer`, `data` "
+               "or `other`. With the waits and the starved time, it adds up to the step time.",
+               counter=True, by="part"),
+        Metric("train.wait.time", "s", "wait_seconds",
+               "Time in steps in which training waited for other ranks, and did not compute "
+               "meanwhile. The `axis` is `dp`, `tp`, `pp`, `cp`, `ep` or `other`.",
+               counter=True, by="axis"),
+        Metric("train.device.starved.time", "s", "starved_seconds",
+               "Time in steps in which the device had nothing queued, outside the `data` phase. "
+               "It is an estimate, and is absent on a CPU.", counter=True),
+        Metric("train.host.cpu_wait.time", "s", "cpu_wait_seconds",
+               "Time in which the training thread was ready to run and had no core. It overlaps "
+               "the parts.", counter=True),
+    ),
     "Optimisation": (
         Metric("train.loss", "", "loss",
                "The last step's loss on this rank. Absent while it is not finite."),

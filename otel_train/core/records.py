@@ -89,6 +89,11 @@ class Facts:
     # A CUDA graph holds collectives. Its replays then count as waits, whole.
     waits_in_graphs: bool = False
 
+    @property
+    def times_waits(self) -> bool:
+        """Whether all of this rank's waits for others are seen."""
+        return not self.waits_in_graphs and "busy" not in self.withheld
+
     def busy_figure(self, seconds: float | None) -> dict[str, Any]:
         """The time that was not seen to be waiting, under the name that is true of it."""
         name = "busy_outside_graphs_seconds" if self.waits_in_graphs else "busy_seconds"
@@ -115,6 +120,9 @@ class StepRecord(NamedTuple):
     phase_seconds: Mapping[str, float] = MappingProxyType({})
     busy_seconds: float | None = None
     busy_outside_graphs_seconds: float | None = None
+    # `step_seconds` by the parts of core/budget.py. The waits still hold the imbalance.
+    parts: Mapping[str, float] = MappingProxyType({})
+    reductions: int = 0  # backwards in which DDP all-reduced the gradients
     skipped: bool = False
     loss: float | None = None
     loss_scale: float | None = None
@@ -132,6 +140,8 @@ class StepRecord(NamedTuple):
     peak_source: str | None = None
     # Of its largest forward: the rows and, for tokens, their length.
     batch_shape: tuple[int, ...] | None = None
+    # Where rows are packed: the length of the document that a token is in, on average.
+    document_tokens: float | None = None
     # `phase_seconds` in the order in which it was spent. It is kept only for traces.
     timeline: Sequence[tuple[str, float]] | None = None
 
@@ -215,6 +225,10 @@ class Snapshot:
     phase_seconds: Mapping[str, float] = field(default_factory=dict)
     busy_seconds: float | None = None
     busy_outside_graphs_seconds: float | None = None
+    part_seconds: Mapping[str, float] = field(default_factory=dict)
+    wait_seconds: Mapping[str, float] = field(default_factory=dict)
+    starved_seconds: float | None = None
+    cpu_wait_seconds: float | None = None
     collectives: int | None = None
     gc_seconds: float | None = None
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 from otel_train.core.events import STEP_OFFSET, Event, Forward, Late, value_of
 from otel_train.core.facts import FactSheet
 from otel_train.core.faults import Faults
+from otel_train.core.polls import IdlePolls
 from otel_train.core.records import (
     IDLE_PHASE,
     OUTSIDE_STEPS,
@@ -27,6 +28,7 @@ from otel_train.interpret.pending import (
     reached_at,
 )
 from otel_train.interpret.shares import StepRecordBuilder, layer_record
+from otel_train.interpret.starvation import Starvation
 from otel_train.interpret.steps import StepAssembler
 from otel_train.interpret.timeline import Split, Stretch, Timeline
 
@@ -52,6 +54,7 @@ class Interpreter:
         settings: Settings,
         faults: Faults,
         started_at: float,
+        idle_polls: Callable[[], IdlePolls | None] = lambda: None,
     ) -> None:
         self.steps = StepAssembler(facts, faults, started_at)
         self._queue = queue
@@ -60,6 +63,7 @@ class Interpreter:
         self._builder = StepRecordBuilder(settings, faults)
         self._layer_stats_every = settings.layer_stats_every
         self._timeline = Timeline()
+        self._starvation = Starvation(idle_polls)
         self._is_traced = settings.signals.trace_share is not None
         self._total = Split()
         self._read_until = started_at
@@ -136,7 +140,11 @@ class Interpreter:
     def _fold(self, step: PendingStep) -> StepRecord | None:
         lengths = step.lengths(self._read_until, by_host=True)
         split = self._timeline.split(step.stretches, lengths.seconds, warm_up=self._warm_up)
-        self._total.include(split)
+        self._total.add_totals(split)
+        idle_shares = None
+        if self._facts.current.on_accelerator and not self._warm_up:
+            timed_stretches = step.stretches, self._timeline.phases, lengths.seconds
+            idle_shares = self._starvation.idle_shares(*timed_stretches, lengths.until)
         if lengths.correction:
             # The device was behind when its clock was first set, with work from the start-up.
             seconds = self._total.seconds
@@ -158,7 +166,11 @@ class Interpreter:
         self._timed = getattr(step.end, "is_exact", True) and reached_at(step.end) is not None
         self._forwards, self._cut_off, self._warm_up = [], None, False
         facts = self._facts.current
-        record = self._builder.record(step, forwards, facts, split, lengths.until, timed=timed)
+        if timed and facts.on_accelerator:
+            self._starvation.end_step(split.step_seconds)
+        record = self._builder.record(
+            step, forwards, facts, split, idle_shares, lengths.until, timed=timed
+        )
         return record if timeline is None else record._replace(timeline=timeline)
 
     def progress(self, now: float, *, asked_at: float | None, training: bool) -> Progress:
@@ -169,7 +181,7 @@ class Interpreter:
         """
         timeline, warm_up, since = Timeline(self._timeline.pause), self._warm_up, self._read_until
         total = Split()
-        total.include(self._total)
+        total.add_totals(self._total)
         open_seconds = self._cut_off.step_seconds if self._cut_off else 0.0
         ended = [item for item in self.steps.ended if isinstance(item, PendingStep)]
         for step in (*ended, self.steps.step):
@@ -181,13 +193,13 @@ class Interpreter:
                 stretches = _as_seen_now(stretches)
             pausing = is_open and not training
             split = timeline.split(stretches, seconds, warm_up=warm_up, pausing=pausing)
-            total.include(split)
+            total.add_totals(split)
             open_seconds += split.step_seconds
             if is_open:
                 break
             if step.number is not None:
                 warm_up, open_seconds = False, 0.0
-        phase, is_waiting = timeline.phase, stretches[-1][2]
+        phase, is_waiting = timeline.phase, stretches[-1][2] is not None
         if warm_up and phase not in OUTSIDE_STEPS:
             phase = "startup"
         is_behind = step.end is not None or len(stretches) < len(step.stretches)

@@ -29,6 +29,8 @@ class PendingStep:
     global_step = 0
     end: Time | None = None
     timed = True
+    recomputes = False
+    reductions = 0
     skipped: Scalar = None
     layers: LayerSample | None = None
     learning_rates: Mapping[str, Scalar] = {}

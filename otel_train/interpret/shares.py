@@ -13,6 +13,7 @@ from otel_train.core.settings import Settings
 from otel_train.core.work import Uncountable
 from otel_train.interpret.flops import StepFlops, step_flops
 from otel_train.interpret.loss import StepLoss
+from otel_train.interpret.parts import StepParts
 from otel_train.interpret.peak import Peak, PeakLimit, find_peak, why_no_peak
 from otel_train.interpret.pending import PendingStep
 from otel_train.interpret.timeline import Split
@@ -45,6 +46,7 @@ class StepRecordBuilder:
         self._settings = settings
         self._faults = faults
         self._limit = PeakLimit(faults)
+        self._parts = StepParts()
         self._has_tokens = self._has_samples = self._has_loss = False
 
     def record(
@@ -53,6 +55,7 @@ class StepRecordBuilder:
         forwards: list[Forward],
         facts: Facts,
         split: Split,
+        idle_shares: Mapping[str, float] | None,
         ended_at: float,
         *,
         timed: bool,
@@ -81,6 +84,10 @@ class StepRecordBuilder:
             if not self._has_tokens:
                 self._explain_tokens(bool(forwards), flops is None)
         rates = _values(step.learning_rates)
+        parts = {}
+        if timed:
+            ideal = flops / peak.flops if flops is not None and peak.flops else None
+            parts = self._parts.divide(split, facts, idle_shares, ideal, recomputes=step.recomputes)
         return StepRecord(
             number=step.number or 0,
             global_step=step.global_step,
@@ -88,6 +95,8 @@ class StepRecordBuilder:
             step_seconds=split.step_seconds if timed else None,
             phase_seconds=split.seconds,
             **facts.busy_figure(split.busy_seconds if timed else None),
+            parts=parts,
+            reductions=step.reductions,
             skipped=bool(value_of(step.skipped)),
             loss=given["loss"] if "loss" in given else self._loss(step.loss, facts),
             loss_scale=value_of(step.loss.scale),
@@ -104,6 +113,7 @@ class StepRecordBuilder:
             peak_flops=peak.flops,
             peak_source=peak.source,
             batch_shape=_largest_batch(forwards),
+            document_tokens=_document_tokens(forwards),
         )
 
     def _loss(self, loss: StepLoss, facts: Facts) -> float | None:
@@ -175,6 +185,20 @@ def _largest_batch(forwards: list[Forward]) -> tuple[int, ...] | None:
         if forward.samples and forward.samples * (forward.length or 1) > rows * (length or 1):
             rows, length = forward.samples, forward.length
     return (rows, length) if length else (rows,) if rows else None
+
+
+def _document_tokens(forwards: list[Forward]) -> float | None:
+    """Attention over a packed row costs in proportion to this. A count of documents gives less."""
+    tokens = weighted = 0.0
+    for forward in forwards:
+        if forward.tokens and (forward.spans or forward.documents is not None):
+            length = value_of(forward.spans.get(None))
+            if length is None and (documents := value_of(forward.documents)):
+                length = forward.tokens / documents
+            if length is not None and math.isfinite(length):
+                tokens += forward.tokens
+                weighted += forward.tokens * length
+    return weighted / tokens if tokens else None
 
 
 def _batch_shares(

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from otel_train.core import events
+from otel_train.core.budget import OTHER_AXIS
 from otel_train.core.events import (
     Activity,
     Forward,
@@ -26,6 +27,7 @@ from otel_train.interpret.cells import Cells
 from otel_train.interpret.custom import CustomNames
 from otel_train.interpret.pending import Pending, PendingScalars, PendingStep, host_time
 from otel_train.interpret.spans import Spans
+from otel_train.interpret.timeline import RECOMPUTING
 
 MAX_STRETCHES = 1024
 _LOST_OFFSET = (
@@ -52,7 +54,7 @@ class StepAssembler:
         # The steps that the host has ended, and the values logged between them.
         self.ended: deque[Pending] = deque()
         self.ooms: deque[OomRecord] = deque()  # which wait for no device
-        self.step = PendingStep((started_at, "other", False))
+        self.step = PendingStep((started_at, "other", None))
         self.count = 0
         self.last_step_at = started_at  # on the host
         self.last_checkpoint_at: float | None = None
@@ -65,6 +67,7 @@ class StepAssembler:
         self._last: PendingStep | None = None
         self._spans = Spans()
         self._waits = 0
+        self._recomputations = 0  # that are open, one inside another
         # Until a backward has been seen to reach the model, every one is taken to.
         self._backward_hit_model = self._step_has_gradients = self._ever_saw_gradients = False
         # True while backward is called on a loss that is counted elsewhere: in a closure's first
@@ -79,6 +82,8 @@ class StepAssembler:
             events.COMPILED: self._compiled,
             events.WAIT_BEGIN: self._begin_wait,
             events.WAIT_END: self._end_wait,
+            events.RECOMPUTE_BEGIN: self._begin_recomputing,
+            events.RECOMPUTE_END: self._end_recomputing,
             events.CELL_BEGIN: self._begin_cell,
             events.CELL_END: self._end_cell,
             events.CELL_RAISED: lambda _, outcome: self.cells.raised(*outcome),
@@ -87,6 +92,7 @@ class StepAssembler:
             events.BACKWARD_BEGIN: self._begin_backward,
             events.GRADIENT: self._gradient,
             events.BACKWARD_END: self._end_backward,
+            events.REDUCTION: self._reduction,
             events.LOSS_REPLACED: lambda _, terms: self.step.loss.take_back(terms),
             events.LOSS_SCALE: self._loss_scale,
             events.TRAINER_LOSS: self._trainer_loss,
@@ -125,9 +131,9 @@ class StepAssembler:
 
     # Where the time goes.
 
-    def _mark(self, at: Time | None, *, waiting: bool = False) -> None:
+    def _mark(self, at: Time | None, *, waiting: str | None = None) -> None:
         """Begin a stretch. An event with no time, from a graph's replay, takes up none."""
-        if not waiting:
+        if waiting is None:
             self._waits = 0
         if at is None:
             return
@@ -135,9 +141,14 @@ class StepAssembler:
             self._wake(at)
         self._begin_stretch(at, waiting)
 
-    def _begin_stretch(self, at: Time, waiting: bool = False) -> None:
-        stretches = self.step.stretches
-        stretches.append((at, self._spans.current, waiting))
+    def _begin_stretch(self, at: Time, waiting: str | None = None) -> None:
+        stretches, activity = self.step.stretches, self._spans.current
+        if self._recomputations:
+            if activity == "backward":
+                activity = RECOMPUTING
+            else:  # it has raised
+                self._recomputations = 0
+        stretches.append((at, activity, waiting))
         if len(stretches) > MAX_STRETCHES:
             # Not within a gap, if it can be helped: the gap's phase depends on what ends it.
             after_forward = not isinstance(stretches[-2][1], str)
@@ -185,18 +196,29 @@ class StepAssembler:
             self.step.timed = False
         self._mark(at)
 
-    def _begin_wait(self, at: Time | None, _: None) -> None:
+    def _begin_wait(self, at: Time | None, axis: str | None) -> None:
         if self.cells.is_idle:
             return
         self._waits += 1
         if self._waits == 1:
-            self._mark(at, waiting=True)
+            self._mark(at, waiting=axis or OTHER_AXIS)
 
     def _end_wait(self, at: Time | None, _: None) -> None:
         if self._waits == 1:
             self._mark(at)
         elif self._waits:
             self._waits -= 1
+
+    def _begin_recomputing(self, at: Time | None, _: None) -> None:
+        self.step.recomputes = True
+        if at is not None:
+            self._recomputations += 1
+            self._mark(at)
+
+    def _end_recomputing(self, at: Time | None, _: None) -> None:
+        if self._recomputations:
+            self._recomputations -= 1
+            self._mark(at)
 
     def _begin_cell(self, at: Time | None, _: None) -> None:
         if at is not None and self.cells.is_idle:
@@ -213,7 +235,7 @@ class StepAssembler:
     def _wake(self, at: Time) -> None:
         self._spans.outside, step = "other", self.step
         if self.cells.wake(host_time(at)):
-            step.stretches[-1] = step.stretches[-1][0], "other", False
+            step.stretches[-1] = step.stretches[-1][0], "other", None
         else:
             step.timed = False
 
@@ -236,6 +258,9 @@ class StepAssembler:
         self._backward_hit_model = self._step_has_gradients = self._ever_saw_gradients = True
         if forward is not None:
             self.step.forwards.append(forward)
+
+    def _reduction(self, at: None, _: None) -> None:
+        self.step.reductions += 1
 
     def _end_backward(self, at: Time | None, terms: Terms | None) -> None:
         self._leave(at, "backward")
@@ -341,7 +366,7 @@ class StepAssembler:
             self._faults.unknown("scaled gradient norm", _AMBIGUOUS_NORM)
         self.ended.append(step)
         self.last_step_at = host_time(end)
-        self.step = PendingStep((end, "other", False))
+        self.step = PendingStep((end, "other", None))
         self._spans.clear()
         self._groups = step.learning_rates
         self._step_has_gradients = self._is_in_optimizer = self._loss_is_repeated = False
@@ -402,5 +427,5 @@ class StepAssembler:
         stretches = self.step.stretches
         for index, (at, activity, _) in enumerate(stretches[:-1]):
             if activity == "other" and host_time(at) >= ended_at:
-                stretches[index] = at, IDLE_PHASE, False
+                stretches[index] = at, IDLE_PHASE, None
         self.cells.woke_at, self.step.timed = host_time(stretches[-1][0]), False

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from otel_train.core.events import Activity, Time
 from otel_train.core.records import OUTSIDE_STEPS, PAUSE_PHASES
 
-# When a stretch of time began, what ran in it, and whether the rank was waiting for others.
-Stretch = tuple[Time, Activity, bool]
+# When a stretch of time began, what ran in it, and on which axis the rank waited for others.
+Stretch = tuple[Time, Activity, str | None]
+
+RECOMPUTING = "recomputing"  # an activity in the phase `backward`
 
 _GAPS = ("other", "data")
 
@@ -16,19 +18,31 @@ _GAPS = ("other", "data")
 class Split:
     """Some time, divided up."""
 
-    __slots__ = ("busy_seconds", "seconds", "step_seconds")
+    recomputed_seconds = 0.0
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}  # by phase
         self.step_seconds = 0.0  # outside the pauses
         self.busy_seconds = 0.0  # of those, not waiting for other ranks
+        self.busy_by_phase: dict[str, float] = {}
+        self.waits: dict[str, float] = {}  # the rest of them, by axis
 
-    def include(self, other: Split) -> None:
+    def add_totals(self, other: Split) -> None:
+        """Leaves out what only a step's budget needs."""
         self.step_seconds += other.step_seconds
         self.busy_seconds += other.busy_seconds
-        seconds = self.seconds
-        for phase, length in other.seconds.items():
-            seconds[phase] = seconds.get(phase, 0.0) + length
+        _add(self.seconds, other.seconds)
+
+    def include(self, other: Split) -> None:
+        self.add_totals(other)
+        self.recomputed_seconds += other.recomputed_seconds
+        _add(self.busy_by_phase, other.busy_by_phase)
+        _add(self.waits, other.waits)
+
+
+def _add(totals: dict[str, float], more: Mapping[str, float]) -> None:
+    for name, seconds in more.items():
+        totals[name] = totals.get(name, 0.0) + seconds
 
 
 class Timeline:
@@ -37,7 +51,7 @@ class Timeline:
     def __init__(self, pause: str | None = None) -> None:
         self.pause = pause  # the phase of the last forward, if that was a pause
         self.phase = "other"
-        self._phases: list[str] = []
+        self.phases: list[str] = []  # of the stretches that were last split
 
     def split(
         self,
@@ -53,6 +67,8 @@ class Timeline:
         for _, activity, _ in stretches:
             is_forward = not isinstance(activity, str)
             phase = activity if isinstance(activity, str) else activity.phase
+            if phase is RECOMPUTING:
+                phase = "backward"
             if phase not in _GAPS:
                 pause = phase if is_forward and phase in PAUSE_PHASES else None
                 if pause and self.pause:
@@ -61,24 +77,28 @@ class Timeline:
             phases.append(phase)
         if pausing and self.pause:
             phases[gap:] = [self.pause] * (len(phases) - gap)
-        self.phase, self._phases = phases[-1], phases
+        self.phase, self.phases = phases[-1], phases
 
         split = Split()
-        seconds, step, busy = split.seconds, 0.0, 0.0
-        for phase, length, (_, _, waiting) in zip(phases, lengths, stretches, strict=True):
+        seconds, busy, waits, step = split.seconds, split.busy_by_phase, split.waits, 0.0
+        for phase, length, (_, activity, axis) in zip(phases, lengths, stretches, strict=True):
             if phase not in OUTSIDE_STEPS:
                 step += length
                 if warm_up:
                     phase = "startup"
-                elif not waiting:
-                    busy += length
+                elif axis is not None:
+                    waits[axis] = waits.get(axis, 0.0) + length
+                else:
+                    busy[phase] = busy.get(phase, 0.0) + length
+                    if activity is RECOMPUTING:
+                        split.recomputed_seconds += length
             seconds[phase] = seconds.get(phase, 0.0) + length
-        split.step_seconds, split.busy_seconds = step, busy
+        split.step_seconds, split.busy_seconds = step, sum(busy.values())
         return split
 
     def in_order(self, lengths: Sequence[float], *, warm_up: bool) -> list[tuple[str, float]]:
         """The phase and length of each stretch that was last split."""
         return [
             ("startup" if warm_up and phase not in OUTSIDE_STEPS else phase, length)
-            for phase, length in zip(self._phases, lengths, strict=True)
+            for phase, length in zip(self.phases, lengths, strict=True)
         ]

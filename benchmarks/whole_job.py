@@ -6,9 +6,11 @@ which first answers as an endpoint does, then takes no connection, and then is c
 
 from __future__ import annotations
 
+import functools
 import gzip
 import json
 import os
+import random
 import re
 import resource
 import selectors
@@ -28,7 +30,10 @@ from otel_train.core.evidence import Collective, Stall
 from otel_train.core.incidents import Incident
 from otel_train.core.profile import Profile
 from otel_train.core.rank_state import RankState
+from otel_train.core.records import StepRecord
 from otel_train.core.stacks import Frame
+from otel_train.incidents.profiling.sums import StepSums
+from otel_train.incidents.profiling.trend import Trend
 from tests.support import fleet
 from tests.support.processes import fresh_node, get
 from tests.support.promtool import page_of
@@ -39,6 +44,22 @@ SCRAPES = 6
 HANG_SECONDS = 120
 TARGETS = {1024: "5 s and 150 MB", 16384: "30 s"}
 _STACK = [Frame("torch/nn/modules/module.py", line, "_call_impl", "torch") for line in range(20)]
+
+
+@functools.cache
+def _profile() -> Profile:
+    """As large as that of a long run, with uneven batches and waits on three axes."""
+    sums, trend, chance = StepSums(), Trend(), random.Random(0)
+    names = "ideal compute optimizer data other starved wait_dp wait_tp wait_pp".split()
+    for number in range(2, 2000):
+        parts = {name: chance.uniform(0.1, 0.2) for name in names}
+        seconds, tokens = sum(parts.values()), float(chance.randrange(16000, 17000))
+        busy = sum(s for name, s in parts.items() if not name.startswith("wait"))
+        step = StepRecord(number, number, 0.0, seconds, {"forward": seconds}, busy, parts=parts)
+        step = step._replace(tokens=tokens, flops=tokens * 5e10, batch_shape=(2, 8192))
+        sums.add(step)
+        trend.add(step)
+    return sums.profile(has_peers=True).revised(trend=trend.spans())
 
 
 class Host:
@@ -63,8 +84,7 @@ class Host:
         incident = Incident("stall", int(rank.steps), "Stalled.", began_at, stall, place, id="1")
         rank.held_in, rank.incident, rank.incidents = "data", incident.labels, {"stall": 1}
         rank.advance(self.now)
-        tokens = {str(step): 16384.0 for step in range(32)}
-        profile = Profile(steps=int(rank.steps), phase_seconds=rank.phases, step_tokens=tokens)
+        profile = _profile()
         snapshot = rank.snapshot(self.now)
         if rank.rank % RANKS_PER_HOST == 0:
             snapshot = replace(snapshot, network_errors={"tcp_retransmission": 3})

@@ -8,17 +8,20 @@ from rich.console import Console
 from rich.text import Text
 
 from otel_train.core import formats, stacks
+from otel_train.core.budget import PARTS
 from otel_train.incidents.account import Account
 from otel_train.incidents.finding import SECTION_TITLES, Finding, Section, StackGroup
+from otel_train.incidents.speed.budget import Budget
 
-Line = tuple[int, str, str]  # its indent, text and style
+Line = tuple[int, str | Text, str]  # its indent, text and style
+_BAR_WIDTH = 40
 VERDICT_STYLES = {True: "green", None: "yellow", False: "bold red"}  # by `Verdict.healthy`
 
 
 def show(account: Account, console: Console) -> None:
     """Into a pipe each sentence is one line, so that grep finds it whole."""
     for indent, text, style in _lines(account):
-        whole = Text(formats.printable(text), style)
+        whole = text if isinstance(text, Text) else Text(formats.printable(text), style)
         width = min(console.width, 110) - indent
         for line in whole.wrap(console, width) if console.is_terminal else [whole]:
             line.rstrip()
@@ -35,10 +38,24 @@ def _lines(account: Account) -> Iterator[Line]:
             yield 0, "", ""
         yield from _finding(finding, 0, "red" if index else "bold red")
     for section, title in SECTION_TITLES.items():
-        if findings := account.section(section):
+        findings, budget = account.section(section), section == Section.SPEED and account.budget
+        if findings or budget:
             yield from ((0, "", ""), (0, title, "bold"))
+        if budget:
+            yield from _budget(budget)
         for finding in findings:
             yield from _finding(finding, 2, "yellow" if section == Section.PAST else "")
+
+
+def _budget(budget: Budget) -> Iterator[Line]:
+    """A bar for each part can be read without colours, as a stacked one cannot."""
+    yield 2, budget.sentence, ""
+    width = max(len(PARTS[part].title) for part in budget.parts)
+    for part in budget.costliest:
+        (title, colour), share = PARTS[part], budget.share(part)
+        figures = f"{formats.duration(budget.parts[part]):>8} {formats.percent(share):>6}"
+        bar = "#" * round(share * _BAR_WIDTH)
+        yield 4, Text.assemble(f"{title:{width}} {figures}  ", (bar, colour)), ""
 
 
 def _finding(finding: Finding, indent: int, style: str) -> Iterator[Line]:

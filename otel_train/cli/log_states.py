@@ -10,7 +10,7 @@ from otel_train.core.incidents import latest_versions
 from otel_train.core.profile import Profile
 from otel_train.core.rank_state import Lacks, RankState
 from otel_train.core.records import STATES, Snapshot, StepRecord
-from otel_train.incidents.profiler import StepSums
+from otel_train.incidents.profiling.sums import StepSums
 from otel_train.incidents.run_state import RunState
 from otel_train.runlog.offline.parser import count, number
 from otel_train.runlog.offline.processes import Process
@@ -70,4 +70,4 @@ def _profile(process: Process) -> Profile | None:
         names = ("step_seconds", "busy_seconds", "tokens", "padding_tokens")
         figures: dict[str, Any] = {name: number(row.get(name)) for name in names}
         sums.add(StepRecord(0, row["global_step"], row["at"], phase_seconds=phases, **figures))
-    return sums.profile() if sums.steps else None
+    return sums.profile(has_peers=True) if sums.steps else None

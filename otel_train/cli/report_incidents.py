@@ -7,7 +7,7 @@ from collections import defaultdict
 from otel_train.cli.log_states import state_of
 from otel_train.incidents import markup, words
 from otel_train.incidents.account import account_of
-from otel_train.incidents.finding import SECTION_TITLES, Section
+from otel_train.incidents.finding import Section
 from otel_train.incidents.run_state import RunState
 from otel_train.runlog.offline.report.marks import Mark
 from otel_train.runlog.offline.report.page import Findings
@@ -21,10 +21,8 @@ def findings_of(source: Source) -> Findings:
     incidents = [*account.section(Section.CURRENT), *account.section(Section.PAST)]
     # The report has a warning of its own for ranks that are missing.
     notes = [note for note in account.section(Section.NOTE) if note.kind != "missing_ranks"]
-    others = []
-    for section, own in ((Section.SPEED, account.section(Section.SPEED)), (Section.NOTE, notes)):
-        if own:
-            others += [markup.tag("h3", SECTION_TITLES[section]), *map(markup.finding_block, own)]
+    others = markup.section_blocks(account, Section.SPEED, account.section(Section.SPEED))
+    others += markup.section_blocks(account, Section.NOTE, notes)
     return Findings(
         incidents=markup.html(map(markup.finding_block, incidents)),
         table=markup.html(markup.incident_table(account.run)),

@@ -6,6 +6,7 @@ their thresholds from here.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
@@ -206,3 +207,14 @@ def straggler(loads: Mapping[int, Load]) -> tuple[int, float] | None:
         if excess > bar + load.late_seconds / load.steps:
             excesses[slowest] = excess
     return max(excesses.items(), key=lambda item: item[1], default=None)
+
+
+# When a job has changed its work on purpose.
+
+_SAME_LOAD_SHARE = 0.05
+
+
+def is_same_load(one: Mapping[str, float], other: Mapping[str, float]) -> bool:
+    """By the figures that both have, such as the tokens of a step and the length of its rows."""
+    shared = one.keys() & other.keys()
+    return all(math.isclose(one[name], other[name], rel_tol=_SAME_LOAD_SHARE) for name in shared)

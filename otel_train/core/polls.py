@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Protocol
 
+RESTING_GAP_SECONDS = 0.5  # between the rounds of dense polls
+
 
 class IdlePolls(Protocol):
     """Asks the device again and again, at random moments."""

@@ -86,6 +86,9 @@ class Facts:
     withheld: frozenset[str] = frozenset()
     # The trainer's own FLOPs for a token, once they have had to take the place of our count.
     trainers_token_flops: float | None = None
+    # The kernel's number for the thread that trains, and the size of torch's pool for it.
+    training_thread_id: int | None = None
+    compute_threads: int = 1
     # A CUDA graph holds collectives. Its replays then count as waits, whole.
     waits_in_graphs: bool = False
 

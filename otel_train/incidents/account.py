@@ -13,6 +13,7 @@ from otel_train.core.plugins import declared_in
 from otel_train.incidents import words
 from otel_train.incidents.finding import Finding, Section
 from otel_train.incidents.run_state import RunState
+from otel_train.incidents.speed.budget import Budget
 from otel_train.incidents.verdict import Verdict, verdict_on
 
 _FINDINGS = "otel_train.incidents.findings"
@@ -36,7 +37,14 @@ class Account:
         findings = (*self.findings, self.goodput[0]) if self.goodput else self.findings
         return [finding for finding in findings if finding.section == section]
 
+    @property
+    def budget(self) -> Budget | None:
+        """To show above the findings on speed, unless the run is broken."""
+        shows_speed = any(f.section == Section.SPEED or f.only_slows for f in self.findings)
+        return self.run.budget if shows_speed else None
+
     def to_json(self) -> dict[str, Any]:
+        budget = self.run.budget
         return {
             "run_id": self.run.run_id,
             "verdict": self.verdict.sentence,
@@ -44,6 +52,7 @@ class Account:
             "ranks": list(self.verdict.ranks),
             "world_size": self.run.world_size,
             "missing_ranks": self.run.missing,
+            "budget": budget and {part: round(s, 7) for part, s in budget.parts.items()},
             "findings": [finding.to_json() for finding in self.findings],
             "goodput": self.goodput and self.goodput[1],
         }
@@ -51,7 +60,7 @@ class Account:
 
 def account_of(run: RunState) -> Account:
     findings = [*_findings(run), *_before_restarts(run)]
-    findings.sort(key=lambda f: (f.section, f.at or 0.0, -(f.cost or 0.0)))
+    findings.sort(key=lambda f: (f.section, f.at or 0.0, f.only_slows, -(f.cost or 0.0)))
     # The speed of a run that is broken is beside the point.
     if any(f.section == Section.CURRENT and not f.only_slows for f in findings):
         findings = [f for f in findings if f.section != Section.SPEED and not f.only_slows]

@@ -19,12 +19,14 @@ class EvidenceSources(NamedTuple):
     training_thread: Callable[[], int]
     # Between two moments on the monotonic clock.
     samples: Callable[[float, float], list[Sample]]
-    # When each of the latest long garbage collections began and ended, on the monotonic clock.
+    # When each of the latest garbage collections began and ended, on the monotonic clock.
     gc_pauses: Callable[[], Sequence[tuple[float, float]]]
     compiles_since: Callable[[float], list[Compile]]  # a Unix time
     unfinished_collectives: Callable[[], list[Collective] | None]
     # The snapshots of the ranks that share this one's endpoint.
     node_ranks: Callable[[], Sequence[Snapshot]]
+    # For a thread that may be lost: a function that sleeps, and then says if the device is idle.
+    device_asker: Callable[[], Callable[[float], bool | None] | None] = lambda: None
 
 
 class Moment(NamedTuple):

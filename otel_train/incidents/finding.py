@@ -86,7 +86,7 @@ class Finding:
     only_slows: bool = False  # it is current, but the run goes on training
 
     def to_json(self) -> dict[str, Any]:
-        incident = self.incident
+        incident, is_on_speed = self.incident, self.section == Section.SPEED or self.only_slows
         return {
             "kind": self.kind,
             "section": self.section.name.lower(),
@@ -102,6 +102,7 @@ class Finding:
             "details": list(self.details),
             "advice": self.advice,
             "cost": self.cost and round(self.cost, 4),
+            "saving": self.cost and round(self.cost, 4) if is_on_speed else None,
             "stacks": [
                 {"ranks": list(g.ranks), "title": g.title, "stack": stacks.to_json(g.stack)}
                 for g in self.stacks

@@ -6,10 +6,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from otel_train.core import formats, stacks
+from otel_train.core.budget import PARTS
 from otel_train.core.timestamps import timestamp
 from otel_train.incidents import words
-from otel_train.incidents.finding import Finding
+from otel_train.incidents.account import Account
+from otel_train.incidents.finding import SECTION_TITLES, Finding, Section
 from otel_train.incidents.run_state import RunState
+from otel_train.incidents.speed.budget import Budget
 
 MAX_ROWS = 100
 
@@ -24,6 +27,10 @@ STYLE = """
 .finding ul { list-style: none; margin: 0 0 8px; padding-left: 16px; }
 .finding li, code { font: 13px/1.5 ui-monospace, monospace; }
 .finding li.library { color: #5f6b76; }
+.budget { max-width: 60em; margin: 12px 0; }
+.budget .bar { display: flex; gap: 1px; height: 28px; margin: 6px 0 8px; }
+.budget .key { display: inline-block; width: 11px; height: 11px; margin-right: 8px; }
+.budget td + td { text-align: right; }
 .rows { overflow-x: auto; }
 .rows td { font: inherit; white-space: nowrap; }
 .rows th { white-space: nowrap; }
@@ -68,6 +75,38 @@ def finding_block(finding: Finding) -> Element:
         parts += [prose("p", group.heading), tag("ul", *frames)]
     parts += [prose("p", finding.advice, "advice")] if finding.advice else []
     return tag("div", *parts, style=f"finding {finding.section.name.lower()}")
+
+
+def budget_block(budget: Budget) -> Element:
+    """One stacked bar, and its parts by their cost."""
+
+    def swatch(part: str, **attributes: str) -> Element:
+        style = f"background: {PARTS[part].colour}; {attributes.pop('style', '')}"
+        return Element("span", attributes, style=style, title=PARTS[part].title)
+
+    bar = (swatch(part, style=f"flex: {budget.share(part):.4f}") for part in budget.parts)
+    rows = (
+        tag(
+            "tr",
+            tag("td", swatch(part, **{"class": "key"}), PARTS[part].title),
+            tag("td", formats.duration(budget.parts[part])),
+            tag("td", formats.percent(budget.share(part))),
+        )
+        for part in budget.costliest
+    )
+    parts = table(("Part", "Time", "Share"), rows)
+    return tag(
+        "div", tag("p", budget.sentence), tag("div", *bar, style="bar"), parts, style="budget"
+    )
+
+
+def section_blocks(
+    account: Account, section: Section, findings: Sequence[Finding]
+) -> list[Element]:
+    """With its title, unless it is empty."""
+    budget = account.budget if section == Section.SPEED else None
+    blocks = [*([budget_block(budget)] if budget else []), *map(finding_block, findings)]
+    return [tag("h3", SECTION_TITLES[section]), *blocks] if blocks else []
 
 
 def incident_table(run: RunState) -> Iterator[Element]:

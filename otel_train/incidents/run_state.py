@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +13,7 @@ from otel_train.core.evidence import Evidence
 from otel_train.core.incidents import Incident
 from otel_train.core.rank_state import Lacks, RankState
 from otel_train.core.records import Snapshot
+from otel_train.incidents.speed.budget import Budget, budget_of
 
 _Evidence = TypeVar("_Evidence", bound=Evidence)
 # A rank adds a row to its log every 5 s, and its clock may be 5 s off the others'.
@@ -92,6 +94,13 @@ class RunState:
     def is_overdue(self) -> bool:
         """Whether the counters show that a step is overdue."""
         return self.has_counters and criteria.is_overdue([r.snapshot for r in self.running])
+
+    @cached_property
+    def budget(self) -> Budget | None:
+        """None if no rank has a profile of enough steps, or if its figures make no sense."""
+        with contextlib.suppress(ArithmeticError, LookupError, ValueError):
+            return budget_of(self.ranks)
+        return None
 
     @property
     def is_at_target(self) -> bool:

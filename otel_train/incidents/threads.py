@@ -68,9 +68,13 @@ def stack_of_thread(thread: int) -> list[Frame]:
     return stack_at(locations_of(thread))
 
 
-def training_and_autograd_stacks(training_thread: int) -> tuple[list[Frame], list[list[Frame]]]:
-    """Autograd's threads are those that run Python code and were not started by Python."""
+def autograd_threads(training_thread: int) -> list[int]:
+    """They are those that run Python code and were not started by Python."""
     ids = thread_ids()
     started = {t.ident for t in threading.enumerate() if type(t).__name__ != "_DummyThread"}
-    foreign = [ident for ident in ids if ident not in {*started, training_thread}]
-    return stack_of_thread(training_thread), [s for s in map(stack_of_thread, foreign[:8]) if s]
+    return [ident for ident in ids if ident not in {*started, training_thread}][:8]
+
+
+def training_and_autograd_stacks(training_thread: int) -> tuple[list[Frame], list[list[Frame]]]:
+    foreign = autograd_threads(training_thread)
+    return stack_of_thread(training_thread), [s for s in map(stack_of_thread, foreign) if s]

@@ -18,7 +18,7 @@ from otel_train.core.profile import Profile
 from otel_train.core.records import Facts, Progress, Record, Snapshot, StepRecord
 from otel_train.incidents.book import IncidentBook
 from otel_train.incidents.detector import EvidenceSources, Moment
-from otel_train.incidents.profiler import Profiler
+from otel_train.incidents.profiling.profiler import Profiler
 
 _MAX_WAITING = 65536
 # A new profile is made after a quarter of the time so far, but within these bounds.
@@ -38,7 +38,7 @@ class IncidentWatch:
 
     def __init__(self, sources: EvidenceSources, faults: Faults) -> None:
         self.book = IncidentBook()
-        self._profiler = Profiler(sources)
+        self._profiler = Profiler(sources, faults)
         makers = declared_in("otel_train.incidents.detectors", "DETECTOR")
         checks = [self._profiler.add, *(make(self.book, sources).check for make in makers)]
         self._checks = [faults.guard("capture", check) for check in checks]

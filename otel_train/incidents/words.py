@@ -22,6 +22,23 @@ PHASES = {
     "generate": "generation",
     "checkpoint": "a checkpoint",
 }
+# The parts of a budget, in a sentence.
+PARTS = {
+    "ideal": "the forward and backward",
+    "compute": "the forward and backward",
+    "recomputation": "recomputation",
+    "optimizer": "the optimizer",
+    "data": "data loading",
+    "other": "the rest of the loop",
+    "starved": "the GPU's wait for the host",
+    "imbalance": "the wait for ranks that are late",
+    "wait_dp": "the wait for data-parallel collectives",
+    "wait_tp": "the wait for tensor-parallel collectives",
+    "wait_pp": "the pipeline's bubble",
+    "wait_cp": "the wait for context-parallel collectives",
+    "wait_ep": "the wait for expert-parallel collectives",
+    "wait_other": "the wait for other ranks",
+}
 # For the causes of a slow step. Most also show in a run's speed.
 REMEDIES = {
     "data": "Give the DataLoader more workers, or do the slow work before training.",
@@ -30,6 +47,7 @@ REMEDIES = {
     "gc": "Call gc.freeze() after start-up, or turn the collector off and call gc.collect() at "
     "the same step on every rank.",
     "allocator": "Leave more memory free, or set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
+    "straggler": "Compare its host and its GPU's clock with the others'.",
     "spread": "Look for other processes on the machine, a throttled device, or larger inputs.",
 }
 

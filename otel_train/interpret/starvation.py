@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
-from otel_train.core.polls import IdlePolls
+from otel_train.core.polls import RESTING_GAP_SECONDS, IdlePolls
 from otel_train.interpret.pending import host_time
 from otel_train.interpret.timeline import Stretch
 
@@ -18,13 +18,13 @@ _PHASES = ("forward", "backward", "optimizer", "other")
 # A round of dense polls lasts until the starved share of a step has this standard error.
 _ERROR = 0.006
 _LEAST_POLLS, _LEAST_STEPS = 400, 4
+_CARRIED_POLLS = 50  # into the next round
 _POLLS_IN_A_STEP = 400
 _LEAST_GAP_SECONDS = 0.001
-# Between the rounds.
-_RESTING_GAP_SECONDS = 0.5
 # Older polls fade once there are this many, which is also the most that a round takes.
 _MOST_POLLS = 6000
-# A new round begins when the mean of a block of steps has moved by this share.
+# A new round begins when the mean of a block of steps has moved by this share, and by more than
+# three standard errors.
 _CHANGE = 0.04
 _BLOCK_STEPS, _BLOCK_SECONDS = 8, 0.5
 # Rounds draw on an allowance of polls, so that restless step times cannot keep them going.
@@ -42,8 +42,9 @@ class Starvation:
         self._shares: dict[str, float] | None = None
         self._round_steps: int | None = 0  # None between the rounds
         self._allowance = float(_ALLOWANCE)
-        self._level: float | None = None  # the step time that the polls stand for
-        self._block_steps, self._block_seconds = 0, 0.0
+        # The step time that the polls stand for, and the variance of that mean.
+        self._level: tuple[float, float] | None = None
+        self._block_steps, self._block_seconds, self._block_squares = 0, 0.0, 0.0
 
     def idle_shares(
         self,
@@ -62,7 +63,9 @@ class Starvation:
                 if at >= began_at and (phase := phases[bisect(starts, at) - 1]) in _PHASES:
                     self._polled[phase] += 1
                     self._idle[phase] += is_idle and not _host_waits(stretches, at)
-            self._allowance -= len(found)
+            self._allowance = max(self._allowance - len(found), 0.0)
+            if not self._allowance:
+                self._round_steps, polls.gap_seconds = None, RESTING_GAP_SECONDS
             if (total := self._polled.total()) > _MOST_POLLS:
                 self._fade(_MOST_POLLS / total)
             if total:
@@ -76,25 +79,26 @@ class Starvation:
         self._allowance = min(self._allowance + seconds * _ALLOWANCE_A_SECOND, _ALLOWANCE)
         self._block_steps += 1
         self._block_seconds += seconds
+        self._block_squares += seconds * seconds
         if self._block_steps >= _BLOCK_STEPS and self._block_seconds >= _BLOCK_SECONDS:
             self._end_block()
         if self._round_steps is None:
             return
         self._round_steps += 1
-        if self._allowance <= 0 or (self._round_steps > _LEAST_STEPS and self._is_precise()):
-            self._round_steps, polls.gap_seconds = None, _RESTING_GAP_SECONDS
+        if self._round_steps > _LEAST_STEPS and self._is_precise():
+            self._round_steps, polls.gap_seconds = None, RESTING_GAP_SECONDS
         else:
             dense = max(seconds / _POLLS_IN_A_STEP, _LEAST_GAP_SECONDS)
-            polls.gap_seconds = min(dense, _RESTING_GAP_SECONDS)
+            polls.gap_seconds = min(dense, RESTING_GAP_SECONDS)
 
     def _end_block(self) -> None:
-        mean = self._block_seconds / self._block_steps
-        self._block_steps, self._block_seconds = 0, 0.0
-        if self._level is None:
-            self._level = mean
-        elif abs(mean / self._level - 1) > _CHANGE and self._allowance > _LEAST_POLLS:
-            self._level, self._round_steps = mean, 0
-            self._fade(min(_LEAST_POLLS / 8 / max(self._polled.total(), 1), 1))
+        mean = self._block_seconds / (steps := self._block_steps)
+        variance = max(self._block_squares / steps - mean * mean, 0.0) / steps
+        self._block_steps, self._block_seconds, self._block_squares = 0, 0.0, 0.0
+        level, its_variance = self._level = self._level or (mean, variance)
+        if abs(mean - level) > max(_CHANGE * level, 3 * math.sqrt(variance + its_variance)):
+            self._level, self._round_steps = (mean, variance), 0
+            self._fade(min(_CARRIED_POLLS / max(self._polled.total(), 1), 1))
 
     def _fade(self, factor: float) -> None:
         for counts in (self._polled, self._idle):

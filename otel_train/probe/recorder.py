@@ -9,7 +9,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, get_num_threads
 
 from otel_train.core import events
 from otel_train.core.events import Activity, Event, Late, Scalar, Time
@@ -30,7 +30,7 @@ class ThreadState:
     """What one thread is in the middle of. An update of the model resets it."""
 
     def __init__(self) -> None:
-        self.ident = threading.get_ident()
+        self.ident, self.native_id = threading.get_ident(), threading.get_native_id()
         # Its events tell where the time goes. That holds for the thread that called `instrument`,
         # until a backward or an update of the model is seen on others.
         self.trains = self.has_trained = False
@@ -84,8 +84,8 @@ class Recorder:
         self._first_thread.trains = True
         self._has_trainer = False
         self.training_thread = threading.get_ident()
-        # When each of the latest long garbage collections began and ended.
-        self.gc_pauses: deque[tuple[float, float]] = deque(maxlen=512)
+        # When each of the latest garbage collections began and ended, but for the briefest.
+        self.gc_pauses: deque[tuple[float, float]] = deque(maxlen=2048)
         self.compiled = CompiledEventQueue()
         self.long_queue: Subscribers[[]] = Subscribers()
         self.leaving_light_step: Subscribers[[ThreadState]] = Subscribers()
@@ -139,6 +139,7 @@ class Recorder:
         self._first_thread.trains = self._first_thread.has_trained
         state.trains = state.has_trained = self._has_trainer = True
         self.training_thread = state.ident
+        self.facts.learn(training_thread_id=state.native_id, compute_threads=get_num_threads())
 
     def use_device_clock(self, clock: DeviceClock | None) -> None:
         if self.device_clock is not None and self.device_clock is not clock:
@@ -150,6 +151,7 @@ class Recorder:
     def begin_capture(self) -> None:
         """What happens from here on happens only when the graph is replayed."""
         self.detailed_state()
+        self._pause_polls(True)
         self.captured = []
         self.append = self.captured.append
         self.now = self.now_within = lambda: None
@@ -157,7 +159,12 @@ class Recorder:
     def end_capture(self) -> list[Event]:
         captured, self.captured, self.append = self.captured, None, self.queue.append
         self.use_device_clock(self.device_clock)
+        self._pause_polls(False)
         return captured or []
+
+    def _pause_polls(self, is_paused: bool) -> None:
+        if self.device_clock is not None and self.device_clock.polls is not None:
+            self.device_clock.polls.pause(is_paused)
 
     def stage(self, value: Any) -> Scalar:
         """A number, or a one-element tensor's value, without waiting for any device."""

@@ -17,10 +17,10 @@ from otel_train.core.failures import ABORT_SIGNAL, ABORT_STATUS
 from otel_train.core.faults import Faults
 from otel_train.core.incidents import Incident
 from otel_train.core.interruptions import tolerating
+from otel_train.core.native_calls import NativeCalls, action_of, libc
 from otel_train.core.records import Progress, Snapshot
 from otel_train.core.threads import Errands, start_thread
 from otel_train.incidents.deadline import Deadline
-from otel_train.runtime.native_calls import NativeCalls, action_of, libc
 
 if TYPE_CHECKING:
     from otel_train.runtime.session import Session

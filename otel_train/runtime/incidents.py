@@ -35,10 +35,11 @@ class IncidentReporter:
         sources = EvidenceSources(
             training_thread=self._training_thread,
             samples=self._sampler.between,
-            gc_pauses=lambda: list(recorder.gc_pauses),
+            gc_pauses=recorder.gc_pauses.copy,
             compiles_since=compiles.compiles_since,
             unfinished_collectives=flight_recorder.FlightRecorder(reach_device).unfinished,
             node_ranks=self.node_ranks,
+            device_asker=lambda: polls.asker() if (polls := session.polls()) else None,
         )
         self.watch = IncidentWatch(sources, faults)
         self._node: NodeExport | None = None

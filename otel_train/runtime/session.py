@@ -23,11 +23,14 @@ from otel_train.probe.analysis import structure
 from otel_train.probe.analysis.layout import meshes
 from otel_train.probe.analysis.layout.given import read_parallel
 from otel_train.probe.compat import private
+from otel_train.probe.device.stream_polls import StreamPolls
 from otel_train.probe.probe import Probe
 from otel_train.probe.values import Values
+from otel_train.probe.waits import DEFAULT_STREAM
 from otel_train.runtime import patches
 
 _LAST_VALUES_SECONDS = 1.0
+_NOT_POLLED = "No starved time: only the default stream of a single device can be polled safely."
 
 
 def read_model(model: Any) -> list[nn.Module]:
@@ -74,11 +77,12 @@ class Session:
         self.probe = probe = Probe(modules, layout, settings, facts, faults)
         self.values = Values(probe.recorder)
         self.interpreter = Interpreter(
-            probe.recorder.queue, facts, settings, faults, self.started_at
+            probe.recorder.queue, facts, settings, faults, self.started_at, self.polls
         )
         self._settings = settings
         self._faults = faults
         self._updates_when_freed: int | None = None
+        self._polls: StreamPolls | None = None
         if not settings.disabled:
             self._install_patches()
             with faults.shield("capture", "looking at the model"):
@@ -202,14 +206,24 @@ class Session:
         asked_at = clock.asked_at if clock else None
         return self.interpreter.progress(now, asked_at=asked_at, training=training)
 
+    def polls(self) -> StreamPolls | None:
+        """Those of the device, if they tell whether it starves. They outlast its clock."""
+        if (clock := self.probe.recorder.device_clock) is not None:
+            self._polls = clock.polls
+            if clock.stream_id != DEFAULT_STREAM or self.facts.current.device_count > 1:
+                self._faults.unknown("starved", _NOT_POLLED, expected=True)
+                self._polls = None
+        return self._polls
+
     def awaits_values(self) -> bool:
         return bool(self.interpreter.steps.ended)
 
     @property
     def cpu_seconds(self) -> float:
         clock = self.probe.recorder.device_clock
-        return clock.cpu_seconds if clock else 0.0
+        return clock.cpu_seconds + (clock.polls.cpu_seconds if clock.polls else 0) if clock else 0.0
 
     def close(self) -> None:
+        self.polls()
         self.probe.patcher.undo()
         self.probe.recorder.use_device_clock(None)

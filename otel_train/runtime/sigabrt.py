@@ -12,7 +12,7 @@ import os
 import signal
 from pathlib import Path
 
-from otel_train.runtime.native_calls import NativeCalls, action_of, libc, new_page
+from otel_train.core.native_calls import NativeCalls, action_of, libc, new_page
 
 _PR_GET_NAME = 16
 _IGNORE = 1

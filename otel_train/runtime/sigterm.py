@@ -12,8 +12,8 @@ import mmap
 import os
 import signal
 
+from otel_train.core.native_calls import NativeCalls, action_of, libc, new_page
 from otel_train.export.rank_files import SIGTERM_MARK
-from otel_train.runtime.native_calls import NativeCalls, action_of, libc, new_page
 
 _NO_FILE = -1
 _DEFAULT_ACTION = 0

@@ -74,9 +74,7 @@ def _run(account: Account) -> Iterator[Element]:
         for number, own in cells.items()
     )
     yield markup.table(titles, rows)
-    for section, title in SECTION_TITLES.items():
-        if findings := account.section(section):
-            yield tag("h3", title)
-            yield from map(markup.finding_block, findings)
+    for section in SECTION_TITLES:
+        yield from markup.section_blocks(account, section, account.section(section))
     yield tag("h3", "Incidents")
     yield from list(markup.incident_table(run)) or [tag("p", "None so far.")]

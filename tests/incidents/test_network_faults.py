@@ -16,7 +16,7 @@ from otel_train.core.incidents import Incident
 from otel_train.core.profile import Profile
 from otel_train.core.rank_state import RankState
 from otel_train.incidents.account import account_of
-from otel_train.incidents.profiler import RecentErrors
+from otel_train.incidents.profiling.profiler import RecentErrors
 from otel_train.incidents.run_state import RunState
 from tests.support import fleet
 from tests.support.promtool import STATUS_FIELDS, Story

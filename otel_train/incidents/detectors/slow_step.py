@@ -8,9 +8,11 @@ from collections.abc import Iterable
 from itertools import accumulate, islice
 from operator import attrgetter
 
+from otel_train.core.criteria import is_same_load
 from otel_train.core.records import MemoryRecord, StepRecord
 from otel_train.incidents.book import IncidentBook
 from otel_train.incidents.detector import Detector, EvidenceSources, Moment
+from otel_train.incidents.profiling.trend import mean_load
 from otel_train.incidents.slowdowns import Slowdown, explain
 
 SLOW_FACTOR = 3.0
@@ -93,7 +95,8 @@ class SlowSteps(Detector):
         steps, seconds = step.number - first.number, step.ended_at - first.ended_at
         if steps >= RISE_STEPS and seconds >= RISE_SECONDS:
             slow = [later for later in self._recent if later.number >= first.number]
-            self._unexplained.append(Slowdown(list(self._usual), first, slow, is_lasting=True))
+            if is_same_load(mean_load(self._usual), mean_load(slow)):  # or it is planned
+                self._unexplained.append(Slowdown(list(self._usual), first, slow, is_lasting=True))
             self._usual.clear()
             self._usual.append(middle)
             self._rise_began = None

@@ -138,7 +138,7 @@ def _only_waits(group: list[Slow], run: RunState) -> Finding:
     elif absent := [rank for rank in run.ranks if rank not in waited]:
         sentence += f" {subject(absent, run)} had no slow step, as after an eval or a checkpoint."
         section = Section.NOTE
-    else:
+    elif run.world_size > 1:
         sentence += " No rank was slow itself, so look at the network."
     return Finding(
         "slow_step",

@@ -15,6 +15,7 @@ from otel_train.core.events import DeviceMark, Time
 from otel_train.core.interruptions import pass_on_interruption, tolerating
 from otel_train.core.threads import Doorbell, start_thread
 from otel_train.probe.device.backend import Device
+from otel_train.probe.device.stream_polls import StreamPolls
 from otel_train.probe.device.timing_events import RuntimeEvents, TimingEvents, TorchEvents
 from otel_train.probe.device.usual_waits import UsualWaits
 
@@ -39,6 +40,7 @@ class DeviceClock:
         # When the device was last asked, or None if only the training thread can ask it.
         self.asked_at: float | None = None
         self.cpu_seconds = 0.0
+        self.polls: StreamPolls | None = None
         self._index = device.place.index
         self._free = _pools[device.place]
         self._usual = UsualWaits()
@@ -62,6 +64,13 @@ class DeviceClock:
         """Put later marks on the calling thread's current stream."""
         if (stream_id := self.device.current_stream()[0]) != self.stream_id:
             self.stream_id, self._stream = stream_id, self._events.current_stream()
+
+    def start_polls(self) -> None:
+        """Raises OSError, with the reason, where the device cannot be polled."""
+        if not isinstance(self._events, RuntimeEvents):
+            raise OSError("it takes an NVIDIA card, and a torch that shares its CUDA runtime")
+        if self.polls is None and not self._has_stopped:
+            self.polls = StreamPolls(self._events)
 
     def mark(self, *, may_be_capturing: bool = True) -> Time:
         """The host's time if the device cannot be marked.
@@ -119,6 +128,8 @@ class DeviceClock:
         """The marks that are still due get the host's time, and their steps get none."""
         self._has_stopped = True
         self._asked.ring()
+        if self.polls is not None:
+            self.polls.stop()
         with contextlib.suppress(IndexError):
             while True:
                 _unanswered(self._due.popleft())

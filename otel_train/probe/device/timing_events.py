@@ -11,7 +11,7 @@ import torch
 from otel_train.probe.compat import private
 from otel_train.probe.device.backend import keep_for_good
 
-_NOT_READY = 600
+NOT_READY = 600
 _RELAXED_CAPTURE = 2
 
 
@@ -115,6 +115,6 @@ class RuntimeEvents:
     def _is_ready(self, code: int | None) -> bool:
         if code:
             self._runtime.cudaGetLastError()  # or the script's next launch would report it
-            if code != _NOT_READY:
+            if code != NOT_READY:
                 raise RuntimeError(f"CUDA error {code}")
         return not code

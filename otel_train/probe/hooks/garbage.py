@@ -14,7 +14,7 @@ from otel_train.core.patches import Patch
 from otel_train.core.sources import Source
 from otel_train.probe.probe import Probe
 
-_LONG_SECONDS = 0.002
+_LONG_SECONDS = 0.0003
 # Collections between two snapshots. A loop that does nothing but allocate makes a few thousand.
 _MAX_UNREAD = 32768
 

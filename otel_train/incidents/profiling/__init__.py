@@ -1,0 +1,1 @@
+"""What a rank gathers on its speed, on its background thread. `profiler.py` joins the rest."""

@@ -11,7 +11,13 @@ MARKER = "<!-- Written from otel_train/runtime/patches.py by scripts/generate.py
 
 def name_of(wrap: Wrap) -> str:
     # Which collectives there are depends on the version of torch.
-    for prefix in ("ProcessGroup.", "Backend.", "ops._c10d_functional.wait_", "ops.symm_mem."):
+    for prefix in (
+        "ProcessGroup.",
+        "Backend.",
+        "ops._c10d_functional",
+        "ops._dtensor.",
+        "ops.symm_mem.",
+    ):
         if wrap.path.startswith(prefix):
             return f"{prefix}*"
     return wrap.path if wrap.path[0].isupper() else f"{wrap.module}.{wrap.path}"

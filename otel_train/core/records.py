@@ -36,6 +36,8 @@ class Layout:
     tp: Axis = field(default_factory=Axis)
     cp: Axis = field(default_factory=Axis)
     ep: Axis = field(default_factory=Axis)
+    # The ranks along each axis that the script gave as a group or a mesh.
+    members: Mapping[str, tuple[int, ...]] = field(default_factory=dict, compare=False)
 
     @property
     def axes(self) -> dict[str, Axis]:

@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from otel_train.core import events
 from otel_train.core.events import DeviceMark, Time
-from otel_train.core.patches import Args, Kwargs, Patch
+from otel_train.core.patches import RAISED, Args, Kwargs, Patch, argument
+from otel_train.probe.analysis.layout import meshes
+from otel_train.probe.analysis.layout.discovery import Discovery
+from otel_train.probe.analysis.layout.group_axes import ALONE, Known
 from otel_train.probe.compat import private
 from otel_train.probe.patching import Patcher
 from otel_train.probe.recorder import Recorder
 from otel_train.probe.step_clock import StepClock
 
 Begun = tuple[Time | None] | None
+# Of a stream: how many collectives have been queued on it, and the axis of the last.
+Queued = tuple[int, str | None]
 
 DEFAULT_STREAM = 0  # its id
+NONE_QUEUED: Queued = 0, None
 
 _runs = itertools.count()
 
@@ -28,29 +36,45 @@ class Waits:
     """
 
     def __init__(
-        self, recorder: Recorder, clock: StepClock, patcher: Patcher, patch: Patch
+        self,
+        recorder: Recorder,
+        clock: StepClock,
+        discovery: Discovery,
+        patcher: Patcher,
+        patch: Patch,
     ) -> None:
         self.recorder = recorder
         self.clock = clock
-        # For each stream but the one that training computes on: how many collectives have been
-        # queued on it, and how many of them training has waited for.
-        self.queued: dict[int, int] = {}
+        self.discovery = discovery
+        # For each stream but the one that training computes on: its collectives, and how many of
+        # them training has waited for.
+        self.queued: dict[int, Queued] = {}
         self.awaited: dict[int, int] = {}
-        # Under this key an event keeps the stream that it was recorded on, and that one's count.
+        # Under this key an event keeps the stream that it was recorded on, and what was queued.
         self.key = f"_otel_train_{next(_runs)}"
+        # By the id of each Work that is alive: its axis, and the weak reference that removes it.
+        self.works: dict[int, tuple[str | None, Any]] = {}
+        # The axes of the latest functional collectives, by the storage of each result.
+        self.results: dict[int, str | None] = {}
+        # Of the last launch, or of those that are being coalesced.
+        self.launch_axis: str | None = None
         self._launch_holds_stream = False
 
         # For the wrappers that have no guard of their own.
+        self.learn_group = patcher.guard(self._learn_group, patch=patch)
         self.begin_launch = patcher.guard(self._begin_launch, patch=patch)
         self.end_launch = patcher.guard(self.end_wait, patch=patch)
         self.failed: Callable[[Exception], None] = patcher.guard(_follow_streams, patch=patch)
 
-    def begin_wait(self, *_: Any) -> Begun:
+    def _learn_group(self, group: Any, peer: int | None = None) -> Known:
+        return self.discovery.group_axes.learn(group, peer)
+
+    def begin_wait(self, axis: str | None) -> Begun:
         # Not on a thread that saves or loads in the background, nor while a graph is traced.
         is_backward = self.clock.is_in_backward and private.graph_task_id() != -1
         if not (is_backward or self.recorder.threads.state.trains) or private.in_fake_trace():
             return None
-        self.recorder.append((events.WAIT_BEGIN, at := self.recorder.now_within(), None))
+        self.recorder.append((events.WAIT_BEGIN, at := self.recorder.now_within(), axis))
         return (at,)
 
     def end_wait(self, begun: Begun, _: Any = None) -> None:
@@ -59,31 +83,54 @@ class Waits:
             if isinstance(begun[0], DeviceMark) and isinstance(at, DeviceMark):
                 begun[0].wait_end = at
 
-    def before_wait(self, *_: Any, holds_stream: bool = True) -> Begun:
+    def before_wait(self, axis: str | None, *, holds_stream: bool = True) -> Begun:
         """For what holds up the current stream or, with no device, the host."""
+        if axis is ALONE or (axis is None and (meshes.world() or (0, 1))[1] == 1):
+            return None
         device_clock = self.recorder.device_clock
         if device_clock is not None and self.recorder.captured is None:
             stream = device_clock.device.current_stream()[0]
             if stream != device_clock.stream_id:
                 is_script = self.recorder.threads.state.trains and not self.clock.is_in_backward
                 if stream != DEFAULT_STREAM or not is_script:
-                    self.queued[stream] = self.queued.get(stream, 0) + 1
+                    self.queued[stream] = self.queued.get(stream, NONE_QUEUED)[0] + 1, axis
                     return None
                 device_clock.follow_stream()  # the script is back from a forward on another stream
-        return self.begin_wait() if holds_stream or device_clock is None else None
+        return self.begin_wait(axis) if holds_stream or device_clock is None else None
 
-    def _begin_launch(self, args: Args, kwargs: Kwargs) -> Begun:
+    def _begin_launch(self, axis: str | None, args: Args, kwargs: Kwargs) -> Begun:
         """An asynchronous one gets no timing event, which could keep it from overlapping."""
         options = kwargs.get("opts", args[-1] if args else None)
         self._launch_holds_stream = not getattr(options, "asyncOp", True)
-        return self.before_wait(holds_stream=self._launch_holds_stream)
+        return self.before_wait(axis, holds_stream=self._launch_holds_stream)
 
-    def before_coalescing(self, *_: Any) -> None:
+    def before_coalescing(self, args: Args, kwargs: Kwargs) -> None:
         self._launch_holds_stream = False
+        self.launch_axis = self.discovery.group_axes.of(args[0]).axis
 
     def before_coalesced_launch(self, *_: Any) -> Begun:
         """It launches the collectives that came before it, and is asynchronous if they were."""
-        return self.before_wait(holds_stream=self._launch_holds_stream)
+        return self.before_wait(self.launch_axis, holds_stream=self._launch_holds_stream)
+
+    def after_coalesced_launch(self, begun: Begun, work: Any) -> None:
+        self.end_wait(begun)
+        if work is not None and work is not RAISED:
+            forget = partial(self.works.pop, id(work))
+            self.works[id(work)] = self.launch_axis, weakref.ref(work, forget)
+
+    # A wait for what was launched earlier.
+
+    def before_work_wait(self, args: Args, kwargs: Kwargs) -> Begun:
+        launched = self.works.get(id(args[0]))
+        return self.before_wait(launched and launched[0])
+
+    def before_tensor_wait(self, args: Args, kwargs: Kwargs) -> Begun:
+        tensor = argument(args, kwargs, 0, "tensor")
+        return self.before_wait(self.results.get(private.collective_storage(tensor)))
+
+    def before_tensors_wait(self, args: Args, kwargs: Kwargs) -> Begun:
+        storages = map(private.collective_storage, argument(args, kwargs, 0, "tensors"))
+        return self.before_wait(_common(map(self.results.get, storages)))
 
     # The host waits for a stream.
 
@@ -92,17 +139,23 @@ class Waits:
         return None if recorded is None else self._await(dict([recorded]))
 
     def before_stream_sync(self, args: Args, kwargs: Kwargs) -> Begun:
-        return self._await({args[0].stream_id: self.queued.get(args[0].stream_id, 0)})
+        return self._await({args[0].stream_id: self.queued.get(args[0].stream_id, NONE_QUEUED)})
 
     def before_device_sync(self, args: Args, kwargs: Kwargs) -> Begun:
         return self._await(self.queued.copy())
 
-    def _await(self, counts: Mapping[int, int]) -> Begun:
-        due = {stream: n for stream, n in counts.items() if n > self.awaited.get(stream, 0)}
-        begun = self.begin_wait() if due else None
+    def _await(self, queued: Mapping[int, Queued]) -> Begun:
+        due = {stream: n for stream, (n, _) in queued.items() if n > self.awaited.get(stream, 0)}
+        begun = self.begin_wait(_common(queued[stream][1] for stream in due)) if due else None
         if begun is not None:
             self.awaited.update(due)
         return begun
+
+
+def _common(axes: Iterable[str | None]) -> str | None:
+    """The axis of one wait for several collectives, or None if they differ."""
+    found = set(axes) - {ALONE} or {ALONE}
+    return found.pop() if len(found) == 1 else None
 
 
 def _follow_streams(error: Exception) -> None:

@@ -35,6 +35,12 @@ LAYOUTS = {
     },
     "pp2_sequence_parallel2": {"pp": [0, 0, 1, 1], "tp": [0, 1, 0, 1]},
 }
+# A case waits on each of its axes, but for these, which never exchange gradients.
+WAITS = {
+    "tp2_dp2_given_as_a_mesh": {"tp"},
+    "dp2_tp2_given_as_groups_and_pairs": set(),
+    "dp2_sequence_parallel2": {"tp"},
+}
 UNKNOWN = ["nothing_to_go_by", "an_axis_of_unknown_role"]
 
 
@@ -55,6 +61,7 @@ def check(case, axes, results, scrape):
         assert not any(snapshot["errors"].values())
         assert snapshot["loss"] == pytest.approx(results[rank]["loss"])
         assert snapshot["grad_norm"] == pytest.approx(results[rank].get("norm"))
+        assert snapshot["wait_seconds"].keys() == WAITS.get(case, axes.keys())
     batches = 10 * len(set(axes.get("dp", [0])))
     assert sum(s["tokens"] for s in snapshots) == 64 * batches
     assert sum(s["samples"] for s in snapshots) == 2 * batches
@@ -120,6 +127,7 @@ def test_experts_overlap_data_parallelism_and_only_the_active_ones_count(job):
     assert [(s["labels"]["dp_rank"], s["labels"]["ep_rank"]) for s in snapshots] == list(
         zip("0123", "0101", strict=True)
     )
+    assert [s["wait_seconds"].keys() for s in snapshots] == [{"ep"}] * 4
     # The small Mixtral's 940,032, with a router of 4 experts and not 8.
     assert sum(s["flops"] for s in snapshots) == 2560 * (940_032 - 6 * 2 * 4 * 64)
 

@@ -52,6 +52,10 @@ _pop_mode = _find("_C._pop_torch_function_stack")
 _push_mode = _find("_C._push_on_torch_function_stack")
 _mode_at = _find("_C._get_function_stack_at")
 next_node_number: Callable[[], int] = _find("_C._autograd._get_sequence_nr", lambda: 0)
+storage_address: Callable[[torch.Tensor], int] = _find(
+    "_C._storage_address", lambda tensor: tensor.untyped_storage()._cdata
+)
+_operator_names: Callable[[], list[str]] = _find("_C._dispatch_get_all_op_names", list)
 can_use_modes = None not in (mode_count, _pop_mode, _push_mode, _mode_at)
 # Without the numbers of autograd's nodes, a count could miss products and not know it.
 can_count_flops = "torch._C._autograd._get_sequence_nr" not in missing
@@ -285,6 +289,26 @@ def unfinished_collective(tensor: torch.Tensor) -> bool:
     return type(tensor).__name__ == "AsyncCollectiveTensor" and not vars(tensor).get("completed")
 
 
+def collective_storage(tensor: Any) -> int:
+    """The storage under which torch keeps a functional collective's work, or 0 if it has none."""
+    if type(tensor).__name__ == "AsyncCollectiveTensor":
+        tensor = tensor.elem
+    try:
+        return storage_address(tensor) if isinstance(tensor, torch.Tensor) else 0
+    except NotImplementedError:  # as under torch.func
+        return 0
+
+
+def operators_with_a_group(*namespaces: str) -> Iterator[tuple[str, int]]:
+    """Each one's path below `torch.ops`, and the position of its argument `group_name`."""
+    for name in sorted(_operator_names()):
+        namespace, _, operator = name.partition("::")
+        if namespace in namespaces and "." not in operator:
+            schema = getattr(getattr(torch.ops, namespace), operator).default._schema
+            if "group_name" in (names := [argument.name for argument in schema.arguments]):
+                yield f"{namespace}.{operator}", names.index("group_name")
+
+
 def root_mesh(mesh: Any) -> Any:
     if hasattr(mesh, "_get_root_mesh"):
         return mesh._get_root_mesh()
@@ -299,6 +323,15 @@ def process_groups() -> list[Any]:
     if not torch.distributed.is_available():
         return []
     return list(getattr(torch.distributed.distributed_c10d._world, "pg_map", ()))
+
+
+def group_of(backend: Any) -> Any:
+    """The process group that has this backend. Anything else is given back as it is."""
+    if not isinstance(backend, torch.distributed.ProcessGroup):
+        for group in process_groups():
+            if any(group._get_backend(device) is backend for device in group._device_types):
+                return group
+    return backend
 
 
 def is_fsdp2_class(cls: type) -> bool:

@@ -41,6 +41,12 @@ _GETTERS = {
     "cp": "get_context_parallel_group",
     "ep": "get_expert_model_parallel_group",
 }
+# The experts have a grid of their own, which need not line up with the rest of the model's.
+_EXPERT_GROUPS = {
+    "EXPERT_DATA_PARALLEL_GROUP": "dp",
+    "EXPERT_TENSOR_PARALLEL_GROUP": "tp",
+    "EXPERT_TENSOR_AND_MODEL_PARALLEL_GROUP": "ep",
+}
 # The entries of its log that we report ourselves, or that are worked out from ours.
 _OURS = re.compile(
     r"lm loss|loss scale|grad norm|learning rate|global batch size|(consumed|skipped) samples"
@@ -192,6 +198,7 @@ def _layout(evidence: Evidence, modules: list[nn.Module]) -> None:
             evidence.add_groups("megatron", found)
             break
     evidence.add_parallel_state("megatron.core.parallel_state", _GETTERS)
+    evidence.group_axes |= _EXPERT_GROUPS
 
 
 def _core_wraps() -> Iterator[Wrap]:

@@ -16,6 +16,7 @@ from otel_train.core.subscribers import Subscribers
 from otel_train.probe.analysis.layout import meshes
 from otel_train.probe.analysis.layout.evidence import Evidence
 from otel_train.probe.analysis.layout.given import misfit
+from otel_train.probe.analysis.layout.group_axes import GroupAxes
 from otel_train.probe.analysis.layout.solve import solve
 from otel_train.probe.analysis.structure import is_a
 from otel_train.probe.compat import private
@@ -41,6 +42,7 @@ class Discovery:
         # Further evidence, from the pipeline or the trainer that is found to be running.
         self.evidence_providers: Subscribers[[Evidence]] = Subscribers()
         self.pipeline_groups: set[frozenset[int]] = set()
+        self.group_axes = GroupAxes(given)  # replaced whenever the layout is
         if loss_reduction is not None:
             self._facts.learn(loss_reduction=loss_reduction)
         self.locate()
@@ -60,6 +62,7 @@ class Discovery:
         if found != known:
             stale = {"layout": None, "layout_settled": False} if known.rank is not None else {}
             self._facts.learn(placement=found, **stale)
+            self.group_axes = GroupAxes(self._given)
 
     def settle_early(self) -> None:
         """Before the first backward, accept only a layout that wrapping cannot change any more.
@@ -73,7 +76,7 @@ class Discovery:
         layout, evidence = self._find(*world)
         is_firm = self._given or evidence.reducing or evidence.holds_parameters
         if isinstance(layout, Layout) and (is_firm or layout.dp.size == 1 == layout.tp.size):
-            self._facts.learn(layout=layout, layout_settled=True)
+            self._accept(layout, evidence)
 
     def settle(self) -> None:
         """After a backward, when wrapping is done and FSDP2's parameters are DTensors again."""
@@ -82,7 +85,7 @@ class Discovery:
         rank, world_size = placement.rank, placement.world_size
         assert rank is not None and world_size is not None
         try:
-            layout, _ = self._find(rank, world_size)
+            layout, evidence = self._find(rank, world_size)
         except Exception:
             self._facts.learn(layout_settled=True)
             raise
@@ -92,10 +95,14 @@ class Discovery:
                 f"No axis ranks, tokens or FLOPs: {layout}. "
                 'Pass parallel=, such as {"dp": (rank, world_size)}.',
             )
-            self._facts.learn(layout=None, layout_settled=True)
+            self._accept(None, evidence)
         else:
             self._faults.unknowns.pop("layout", None)
-            self._facts.learn(layout=layout, layout_settled=True)
+            self._accept(layout, evidence)
+
+    def _accept(self, layout: Layout | None, evidence: Evidence) -> None:
+        self.group_axes = GroupAxes(layout, evidence)
+        self._facts.learn(layout=layout, layout_settled=True)
 
     def _find(self, rank: int, world_size: int) -> tuple[Layout | str, Evidence]:
         evidence = Evidence()

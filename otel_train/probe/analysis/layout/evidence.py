@@ -22,6 +22,8 @@ class Evidence:
     roles: dict[str, list[Group]] = field(default_factory=lambda: defaultdict(list))
     # Named axes whose role is not known.
     unknown: dict[Group, str] = field(default_factory=dict)
+    # The axes of groups whose ranks do not show them, by the start of a group's description.
+    group_axes: dict[str, str] = field(default_factory=dict)
     sources: list[str] = field(default_factory=list)
     summed: bool = False
     holds_parameters: bool = False  # some mesh does

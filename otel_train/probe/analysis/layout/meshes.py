@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch.distributed as dist
@@ -44,3 +45,23 @@ def axes_of(mesh: Any) -> list[tuple[str, Group]]:
         (name, tuple(mesh.mesh[(*place[:dim], slice(None), *place[dim + 1 :])].tolist()))
         for dim, name in enumerate(names)
     ]
+
+
+def span(groups: Iterable[Group], rank: int) -> set[int]:
+    """The ranks in the grid that these groups, all through `rank`, are the edges of."""
+    ranks = {rank}
+    for group in sorted(set(groups), key=len, reverse=True):
+        if len(ranks.intersection(group)) == 1:
+            ranks = {other + member - rank for other in ranks for member in group}
+    return ranks
+
+
+def strides(groups: Iterable[Group]) -> list[tuple[int, int]] | None:
+    """The stride and size of each group of several ranks, or None if one is not evenly spaced."""
+    found = []
+    for group in (sorted(group) for group in groups if len(group) > 1):
+        stride = group[1] - group[0]
+        if group != list(range(group[0], group[-1] + 1, stride)):
+            return None
+        found.append((stride, len(group)))
+    return found

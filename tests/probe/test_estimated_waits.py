@@ -12,6 +12,8 @@ import torch
 from otel_train.probe.device import clock
 
 WAITS = 10
+STEADY = 7  # readings, which a job's first 8 steps give if the first of them is unlike the rest
+IN_FULL = 3 + WAITS
 
 
 class Timetable:
@@ -44,7 +46,7 @@ class Trainer:
         self.clock = clock.DeviceClock(card)
         self.end = self.clock.mark()
 
-    def queue(self, *, light, work=0.004, waits=(0.001,) * WAITS):
+    def queue(self, *, light, work=0.004, waits=(0.001,) * WAITS, cut_after=None):
         self.end.before_light_step, pairs = light, []
         for seconds in waits:
             self.device.work_ends_at += work
@@ -52,6 +54,8 @@ class Trainer:
             self.device.work_ends_at += seconds
             begin.wait_end = self.clock.mark()
             pairs.append(begin)
+            if len(pairs) == cut_after:
+                self.clock.mark()  # as a recomputation does
         self.end = self.clock.mark()
         return pairs
 
@@ -74,7 +78,9 @@ class Trainer:
 @pytest.fixture
 def trainer(monkeypatch):
     trainer = Trainer(monkeypatch)
-    trainer.step(light=False)
+    trainer.step(light=False, waits=[0.1] * (WAITS + 1))
+    for _ in range(STEADY):
+        trainer.step(light=False)
     return trainer
 
 
@@ -85,25 +91,52 @@ def test_a_light_step_of_the_usual_length_gets_the_usual_share_of_waiting(traine
 
 
 @pytest.mark.parametrize(
-    ("plan", "waited"),
+    ("plan", "waited", "readings"),
     [
-        ({"light": False, "work": 0.003, "waits": [0.002] * WAITS}, 0.02),
-        ({"light": True, "waits": [0.001] * (WAITS - 1) + [0.005]}, 0.014),
-        ({"light": True, "work": 0.0044}, 0.01),
-        ({"light": True, "work": 0.0036}, 0.01),
-        ({"light": True, "waits": [0.0] * (WAITS + 2), "work": 0.05 / (WAITS + 2)}, 0.0),
+        ({"light": False}, 0.01, 1),
+        ({"light": False, "work": 0.003, "waits": [0.002] * WAITS}, 0.02, STEADY),
+        ({"light": True, "waits": [0.001] * (WAITS - 1) + [0.005]}, 0.014, STEADY),
+        ({"light": True, "work": 0.0044}, 0.01, 1),
+        ({"light": True, "work": 0.0036}, 0.01, 1),
+        ({"light": True, "waits": [0.0] * (WAITS + 2), "work": 0.05 / (WAITS + 2)}, 0.0, STEADY),
     ],
-    ids=["detailed", "a longer wait", "more work", "less work", "more waits"],
+    ids=["detailed", "work into waits", "a longer wait", "more work", "less work", "more waits"],
 )
-def test_any_other_step_is_read_in_full_and_becomes_the_usual_one(trainer, plan, waited):
-    assert trainer.step(**plan) == (waited, 3 + len(plan.get("waits", range(WAITS))))
-    assert trainer.step(**plan | {"light": True}) == (waited, 3)
+def test_any_other_step_is_read_in_full_and_becomes_the_usual_one_once_its_waits_are_steady(
+    trainer, plan, waited, readings
+):
+    found = [
+        trainer.step(**plan),
+        *(trainer.step(**plan | {"light": True}) for _ in range(readings)),
+    ]
+    assert found == [(waited, 3 + len(plan.get("waits", range(WAITS))))] * readings + [(waited, 3)]
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 7])
+def test_a_rank_that_is_late_in_its_turn_is_not_taken_to_be_late_in_every_step(monkeypatch, ranks):
+    trainer = Trainer(monkeypatch)
+    for step in range(1, 71):
+        wait = 0.0 if step % ranks == 8 % ranks else 0.002
+        found = trainer.step(light=step > 8 and step != 64, work=0.005 - wait, waits=[wait] * WAITS)
+        assert found[0] == wait * WAITS, step
+
+
+@pytest.mark.parametrize("cut_after", [2, 5])
+@pytest.mark.parametrize(("wait", "readings"), [(0.001, 1), (0.002, STEADY)])
+def test_a_stretch_that_a_detailed_step_cuts_up_is_read_in_the_next_step(
+    trainer, cut_after, wait, readings
+):
+    trainer.step(light=True, work=0.005), trainer.step(light=True)
+    plan = {"work": 0.005 - wait, "waits": [wait] * WAITS}
+    assert trainer.step(light=False, cut_after=cut_after, **plan)[0] == wait * WAITS
+    found = [trainer.step(light=True, **plan) for _ in range(readings + 1)]
+    assert found == [(wait * WAITS, IN_FULL)] * readings + [(wait * WAITS, 3)]
 
 
 @pytest.mark.parametrize("plan", [{"work": 0.02}, {"waits": [0.001] * 7}], ids=["long", "few"])
 def test_waits_that_cost_little_to_read_are_always_read(trainer, plan):
-    reads = [trainer.step(light=True, **plan)[1] for _ in range(3)]
-    assert reads == [3 + len(plan.get("waits", range(WAITS)))] * 3
+    reads = [trainer.step(light=True, **plan)[1] for _ in range(STEADY + 2)]
+    assert reads == [3 + len(plan.get("waits", range(WAITS)))] * (STEADY + 2)
 
 
 @pytest.mark.parametrize(("work", "wait", "is_waiting"), [(0.004, 99, True), (99, 0.001, False)])

@@ -12,6 +12,9 @@ _MIN_WAITS = 8
 _MAX_SECONDS_APART = 0.01
 # A stretch that is longer or shorter than usual by over this share is read in full.
 _TOLERANCE = 0.05
+# Ranks that are late by turns change the waits and not the length. So the total wait must also
+# have kept within that share of the length, in this many readings in a row.
+_STEADY_READINGS = 7
 _MAX_STRETCHES = 256
 
 
@@ -20,6 +23,8 @@ class _Stretch(NamedTuple):
 
     seconds: float
     lengths: list[float]
+    readings: int  # in a row, in which it has waited for about as long
+    was_light: bool
 
 
 class UsualWaits:
@@ -27,13 +32,17 @@ class UsualWaits:
 
     def __init__(self) -> None:
         self.lengths: list[float] = []  # of the waits that have been read in the present stretch
-        # A step's stretches that have many waits, by their order in it.
-        self._usual: dict[int, _Stretch | None] = {}
+        # A step's stretches that have many waits, by their order in it: the last reading of each,
+        # and those of them that may stand for later ones.
+        self._last: dict[int, _Stretch] = {}
+        self._usual: dict[int, _Stretch] = {}
         self._place = 0
         self._is_light = False
 
     def begin_step(self, is_light: bool) -> None:
         self._place, self._is_light = 0, is_light
+        if not is_light:
+            self._usual.clear()  # what this step does not read, the next one must
 
     def is_on_time(self, seconds: float) -> bool:
         """Whether the present stretch, which has taken this long so far, may yet be estimated."""
@@ -53,7 +62,18 @@ class UsualWaits:
     def learn(self, seconds: float) -> None:
         """A stretch of this length has ended, and its waits have been read."""
         lengths, self.lengths = self.lengths, []
-        if len(lengths) >= _MIN_WAITS and self._place < _MAX_STRETCHES:
-            is_dear = seconds < len(lengths) * _MAX_SECONDS_APART
-            self._usual[self._place] = _Stretch(seconds, lengths) if is_dear else None
-            self._place += 1
+        if len(lengths) < _MIN_WAITS or (place := self._place) >= _MAX_STRETCHES:
+            return
+        self._place += 1
+        readings = 1
+        if (last := self._last.get(place)) is not None:
+            if len(lengths) != len(last.lengths):
+                if last.was_light and not self._is_light:
+                    return  # a detailed step's marks around recomputation have cut it up
+            elif abs(sum(lengths) - sum(last.lengths)) < seconds * _TOLERANCE:
+                readings += last.readings
+        self._last[place] = stretch = _Stretch(seconds, lengths, readings, self._is_light)
+        if readings >= _STEADY_READINGS and seconds < len(lengths) * _MAX_SECONDS_APART:
+            self._usual[place] = stretch
+        else:
+            self._usual.pop(place, None)

@@ -41,6 +41,7 @@ def targets():
 
 def stored(owner, name):
     found = inspect.getattr_static(owner, name)
+    found = found.__func__ if isinstance(found, staticmethod) else found
     code, attributes = getattr(found, "__code__", None), dict(getattr(found, "__dict__", {}))
     # A copy of a wrapped function's code goes on needing the global that it calls.
     names = [name for name in vars(owner) if not name.startswith("_otel_train_")]
@@ -174,6 +175,7 @@ LOST = {
     "collectives": {"busy_seconds"},
     "gc": {"gc_seconds"},
     "graphs": set(),
+    "recomputation": set(),
 }
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.support import cuda
+from tests.support.models import pretended_world
 
 
 def pytest_runtest_setup(item):
@@ -56,6 +57,13 @@ def _a_rank_on_another_device_leaves_no_context_on_gpu_0(contexts):
 def group():
     with cuda.one_rank_group():
         yield
+
+
+@pytest.fixture
+def peers():
+    """This process as the first of two ranks, whose collectives take no time."""
+    with pretended_world(0, 2):
+        yield {"dp": torch.distributed.group.WORLD}
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import otel_train
 from tests.support.cuda import Net, calls, settled, shard, train
-from tests.support.models import Gpt, ids, loss_of
+from tests.support.models import Gpt, ids, loss_of, pretended_ddp
 from tests.support.run_logs import strict_rows
 from tests.support.trial import break_each_hook_in_turn
 
@@ -207,13 +207,13 @@ def coalesced(tensor, **options):
     "launch",
     [
         dist.all_reduce,
-        lambda tensor, **options: dist.all_gather_into_tensor(tensor, tensor, **options),
-        lambda tensor, **options: dist.reduce_scatter_tensor(tensor, tensor, **options),
+        lambda tensor, **options: dist.all_gather_into_tensor(tensor.repeat(2), tensor, **options),
+        lambda tensor, **options: dist.reduce_scatter_tensor(tensor, tensor.repeat(2), **options),
         coalesced,
     ],
 )
 @pytest.mark.parametrize("async_op", [True, False])
-def test_only_a_launch_that_holds_the_stream_up_gets_timing_events(group, launch, async_op):
+def test_only_a_launch_that_holds_the_stream_up_gets_timing_events(peers, launch, async_op):
     model, tensor = Net().cuda(), torch.zeros(4, device="cuda")
 
     def events_recorded():
@@ -241,10 +241,10 @@ def test_the_pinned_memory_is_taken_before_the_first_step(script):
     script(source).finish()
 
 
-def test_an_exception_in_each_hook_in_turn(group, caplog, monkeypatch):
+def test_an_exception_in_each_hook_in_turn(peers, caplog, monkeypatch):
     @contextlib.contextmanager
     def training():
-        model = torch.nn.parallel.DistributedDataParallel(Net().cuda())
+        model = pretended_ddp(Net().cuda())
         with otel_train.instrument(model) as run:
             for _ in range(3):
                 train(model)

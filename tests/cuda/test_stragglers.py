@@ -17,6 +17,14 @@ SLOW += [f"slow-{layout}-host" for layout in ("offload", "compiled_tp", "side")]
 # Only the other ranks of its stage tell whether a stage is slow. Here each rank is a stage.
 BUSIEST = ["slow-pp-host", "slow-pp-gpu", "slow-gather-host", "slow-backend-gpu"]
 HEALTHY = [f"slow-{layout}-nowhere" for layout in ("ddp", "fsdp2")]
+# The other layouts wait only on dp.
+AXES = {
+    "tp": {"tp"},
+    "compiled_tp": {"tp"},
+    "dp_tp": {"dp", "tp"},
+    "pp": {"pp"},
+    "pp_dp": {"pp", "dp"},
+}
 FEW = ("slow-ddp-gpu", "slow-fsdp2-host", "slow-pp_dp-gpu", "slow-side-host", "slow-fsdp2-nowhere")
 
 
@@ -36,6 +44,8 @@ def test_waiting_for_the_slow_rank_is_no_busy_time(staged, case):
             assert diagnose(ranks).ranks == (CULPRIT,), busy
 
     assert not any(count for rank in staged.results[case] for count in rank["errors"].values())
+    axes = AXES.get(case.split("-")[1], {"dp"})
+    assert [rank["wait_seconds"].keys() for rank in staged.results[case]] == [axes] * 4
     staged.check_accusation(case, assertions)
 
 

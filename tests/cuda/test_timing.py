@@ -6,11 +6,12 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
 
 import otel_train
 from otel_train.probe.device import clock
 from tests.support.cuda import TOKENS, Net, device_held, gpu_work, ids, settled, train
-from tests.support.models import clean, sgd
+from tests.support.models import clean, pretended_ddp, pretended_world, sgd
 from tests.support.processes import eventually
 from tests.support.run_logs import strict_rows
 
@@ -32,7 +33,7 @@ def test_phases_follow_the_device_however_far_the_host_runs_ahead():
 
 
 @pytest.mark.parametrize("asks_runtime", [True, False], ids=["runtime", "torch alone, as on ROCm"])
-def test_each_phase_and_wait_gets_the_devices_time(group, monkeypatch, asks_runtime):
+def test_each_phase_and_wait_gets_the_devices_time(peers, monkeypatch, asks_runtime):
     if not asks_runtime:
         monkeypatch.setattr(clock, "RuntimeEvents", lambda _: object().cudaEventQuery)
         monkeypatch.setattr(clock, "_pools", clock.defaultdict(list))
@@ -41,7 +42,7 @@ def test_each_phase_and_wait_gets_the_devices_time(group, monkeypatch, asks_runt
     model.head.weight.register_hook(lambda _: gpu_work(0.1))
     optimizer.register_step_pre_hook(lambda *_: gpu_work(0.025))
     dist.all_reduce(value)
-    run, steps = otel_train.instrument(model), []
+    run, steps = otel_train.instrument(model, parallel=peers), []
     fold = run._monitor._aggregator.steps.add
     monkeypatch.setattr(run._monitor._aggregator.steps, "add", lambda s: steps.append(s) or fold(s))
     for step in range(6):
@@ -63,13 +64,14 @@ def test_each_phase_and_wait_gets_the_devices_time(group, monkeypatch, asks_runt
     # In most steps the device is so far behind that the host's pace plays no part.
     best = min(steps[1:], key=lambda step: step.step_seconds)
     assert (best.step_seconds, best.busy_seconds) == pytest.approx((0.375, 0.175), rel=0.1)
+    assert best.parts["wait_dp"] == pytest.approx(0.2, rel=0.1)
     assert (now.steps, now.tokens_per_second) == (6, pytest.approx(TOKENS / now.step_seconds))
     assert now.last_step_time <= time.time()
 
 
 @pytest.mark.parametrize("delay", ["own work", "peer"])
 def test_one_slow_step_among_light_ones_keeps_its_waiting_apart_from_its_work(
-    group, tmp_path, delay
+    peers, tmp_path, delay
 ):
     side, value, delays = torch.cuda.Stream(), torch.zeros(1, device="cuda"), {}
 
@@ -82,7 +84,7 @@ def test_one_slow_step_among_light_ones_keeps_its_waiting_apart_from_its_work(
         torch.cuda.current_stream().wait_stream(side)
 
     model = Net(layers=10, after_layer=exchange).cuda()
-    with otel_train.instrument(model, log_dir=tmp_path) as run:
+    with otel_train.instrument(model, log_dir=tmp_path, parallel=peers) as run:
         train(model, 14)
         delays[delay] = 1.0
         train(model, 4)
@@ -95,7 +97,64 @@ def test_one_slow_step_among_light_ones_keeps_its_waiting_apart_from_its_work(
     assert (busy if delay == "own work" else waited)[15] > at_least(1.0)
 
 
-def test_waiting_for_ones_own_batch_on_a_copy_stream_is_busy_time(group):
+@pytest.mark.parametrize("waiter", ["stream", "host", "relay"])
+def test_a_side_stream_hands_on_the_axis_of_its_collective(waiter):
+    model, (side, relay) = Net(layers=1).cuda(), (torch.cuda.Stream(), torch.cuda.Stream())
+    value, seconds = torch.zeros(1, device="cuda"), {"tp": 0.05, "dp": 0.15}
+    with pretended_world(0, 4):
+        groups = {"tp": dist.new_group([0, 1]), "dp": dist.new_group([0, 2])}
+        with otel_train.instrument(model, parallel=groups) as run:
+            for _ in range(3):
+                train(model)
+                for axis, group in groups.items():
+                    side.wait_stream(torch.cuda.current_stream())
+                    with torch.cuda.stream(side):
+                        gpu_work(seconds[axis])  # in place of a slow peer
+                        dist.all_reduce(value, group=group)
+                    relay.wait_stream(side)
+                    if waiter == "host":
+                        side.synchronize()
+                    else:
+                        torch.cuda.current_stream().wait_stream(
+                            relay if waiter == "relay" else side
+                        )
+            train(model)
+            waits = settled(run).wait_seconds
+    assert waits.keys() == seconds.keys()
+    # A host that is held up on its way to the wait shortens it.
+    assert all(waits[axis] > 1.5 * seconds[axis] for axis in seconds)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_recomputation_is_timed_on_the_device_and_leaves_out_its_waits(peers, use_reentrant):
+    value = torch.zeros(1, device="cuda")
+
+    def exchange():
+        gpu_work(0.02)
+        with torch.cuda.stream(side):
+            side.wait_stream(torch.cuda.default_stream())
+            gpu_work(0.04)  # in place of a slow peer
+            dist.all_reduce(value)
+        torch.cuda.current_stream().wait_stream(side)
+
+    def forward(batch):
+        def block(states):
+            exchange()
+            return model.blocks[0](states)
+
+        return model.head(checkpoint(block, model.embed(batch), use_reentrant=use_reentrant))
+
+    model, side = Net(layers=1).cuda(), torch.cuda.Stream()
+    model.forward = forward
+    model.head.weight.register_hook(lambda _: gpu_work(0.03))
+    with otel_train.instrument(model, parallel=peers) as run:
+        train(model, 12)
+        now = settled(run)
+    recomputed, backward = now.part_seconds["recomputation"], now.phase_seconds["backward"]
+    assert at_least(7 * 0.02) < recomputed < backward - at_least(11 * (0.03 + 0.04))
+
+
+def test_waiting_for_ones_own_batch_on_a_copy_stream_is_busy_time(peers):
     copies = torch.cuda.Stream()
 
     def fetch():
@@ -103,7 +162,7 @@ def test_waiting_for_ones_own_batch_on_a_copy_stream_is_busy_time(group):
             gpu_work(0.1)
         torch.cuda.current_stream().wait_stream(copies)
 
-    model = torch.nn.parallel.DistributedDataParallel(Net(layers=1, after_layer=fetch).cuda())
+    model = pretended_ddp(Net(layers=1, after_layer=fetch).cuda())
     run = otel_train.instrument(model)
     for _ in range(6):
         train(model)

@@ -142,6 +142,15 @@ def needs_torch(version, feature):
         pytest.skip(f"{feature} needs torch {version}")
 
 
+def pretended_ddp(model):
+    """For a pretended world, whose all-reduce gives DDP no result."""
+    from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+
+    ddp = nn.parallel.DistributedDataParallel(model)
+    ddp.register_comm_hook(None, noop_hook)
+    return ddp
+
+
 @contextlib.contextmanager
 def pretended_world(rank, size):
     """This process as one rank of several. Its collectives move no data."""

@@ -159,8 +159,10 @@ def _launches() -> Iterator[Wrap]:
             elif name in ("send", "recv", "recv_anysource"):
                 yield Wrap(_BINDINGS, f"{kind}.{name}", wrapper=launch_wrappers.sending)
     for name, position in private.operators_with_a_group(*_FUNCTIONAL):
-        traits = {"position": position, "is_all_to_all": bool(_ALL_TO_ALL.search(name))}
-        wrapper = partial(launch_wrappers.functional, **traits)
+        is_all_to_all = bool(_ALL_TO_ALL.search(name))
+        wrapper = partial(
+            launch_wrappers.functional, position=position, is_all_to_all=is_all_to_all
+        )
         yield from _operator(name, Wrap("torch._ops", "", optional=True, wrapper=wrapper))
 
 

@@ -63,6 +63,7 @@ class GroupAxes:
         axis_of = self._members.axis_of
         axis = axis_of(ranks, description)
         # A pipeline or a ring may send through a wider group, such as the default one.
-        if axis in (None, "dp") and peer in range(len(ranks)) and peer != group.rank():
-            axis = axis_of((ranks[group.rank()], ranks[peer]), description)
+        if axis in (None, "dp") and peer is not None and 0 <= peer < len(ranks):
+            pair = ranks[group.rank()], ranks[peer]
+            axis = axis if pair[0] == pair[1] else axis_of(pair, description)
         return Known(axis, axis_of(ranks, description, is_all_to_all=True))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from otel_train.core.records import Axis, Layout
 from otel_train.probe.analysis.layout.evidence import Evidence
@@ -14,7 +15,8 @@ def solve(evidence: Evidence, rank: int, world_size: int) -> Layout | str:
         return Layout("single")
     reducing = widest_reduction(evidence)
     reduced = span(reducing, rank)
-    pp, tp, cp, ep = model_groups(evidence, rank).values()
+    groups = model_groups(evidence, rank)
+    pp, tp, cp, ep = groups.values()
     dp_size, remainder = divmod(world_size, len(pp) * len(tp) * len(cp))
     named = [g for g in evidence.roles["dp"] if len({*pp, *tp, *cp}.intersection(g)) == 1]
     # Beside the other axes of a mesh, the ranks that hold other experts hold other batches too.
@@ -30,8 +32,8 @@ def solve(evidence: Evidence, rank: int, world_size: int) -> Layout | str:
     dp_rank = whole.index(rank) if whole else _without(rank, [pp, tp, cp])
     if dp_rank is None or dp_rank >= dp_size:
         return "the ranks form no regular grid"
-    others = (Axis(group.index(rank), len(group)) for group in (pp, tp, cp, ep))
-    return Layout("+".join(evidence.sources), Axis(dp_rank, dp_size), *others)
+    places: dict[str, Any] = {name: Axis(g.index(rank), len(g)) for name, g in groups.items()}
+    return Layout("+".join(evidence.sources), Axis(dp_rank, dp_size), **places)
 
 
 def widest_reduction(evidence: Evidence) -> list[Group]:

@@ -25,6 +25,7 @@ from typing import Any
 
 from benchmarks.hosts import RANKS_PER_HOST
 from otel_train.core import rank_state
+from otel_train.core.budget import WORK_PARTS
 from otel_train.core.catalogue import METRICS, points
 from otel_train.core.evidence import Collective, Stall
 from otel_train.core.incidents import Incident
@@ -50,7 +51,7 @@ _STACK = [Frame("torch/nn/modules/module.py", line, "_call_impl", "torch") for l
 def _profile() -> Profile:
     """As large as that of a long run, with uneven batches and waits on three axes."""
     sums, trend, chance = StepSums(), Trend(), random.Random(0)
-    names = "ideal compute optimizer data other starved wait_dp wait_tp wait_pp".split()
+    names = (*WORK_PARTS, "starved", "wait_dp", "wait_tp", "wait_pp")
     for number in range(2, 2000):
         parts = {name: chance.uniform(0.1, 0.2) for name in names}
         seconds, tokens = sum(parts.values()), float(chance.randrange(16000, 17000))

@@ -112,6 +112,7 @@ class Tally:
         self._blocked: Counter[Frame] = Counter()
         self._blocked_while_idle: Counter[Frame] = Counter()
         self._starved_after: Counter[Frame | None] = Counter()
+        self._busy_at: Counter[Frame | None] = Counter()
         self._idle_at: Counter[Frame] = Counter()
 
     def add(self, look: Look) -> None:
@@ -122,15 +123,18 @@ class Tally:
             if look.place is not None:
                 self._idle_at[look.place] += look.was_starved and look.is_fair
                 self._blocked_while_idle[look.place] += look.is_blocked
-        elif look.place is not None and (look.is_blocked or look.is_known_sync):
+            return
+        self._busy_at[look.place] += 1
+        if look.place is not None and (look.is_blocked or look.is_known_sync):
             self._last_wait, self._waits[look.place] = look.place, look
             self._blocked[look.place] += 1
         elif not look.was_starved:
             self._last_wait = None
 
-    def _is_own_work(self, place: Frame) -> bool:
-        """A sync ends as the device runs dry. A sleep or a long call on the CPU goes on."""
-        return self._blocked_while_idle[place] >= self._starved_after[place] / 2
+    def _acts_like_sync(self, place: Frame) -> bool:
+        """A launch blocks only now and then. A sleep goes on once the device has run dry."""
+        blocks = self._blocked[place] >= 2 / 3 * self._busy_at[place]
+        return blocks and self._blocked_while_idle[place] < self._starved_after[place] / 2
 
     def syncs(self) -> list[Sync]:
         found = [
@@ -143,7 +147,7 @@ class Tally:
             )
             for place, look in self._waits.items()
             if (blocked := self._blocked[place]) >= _LEAST_LOOKS
-            and (look.is_known_sync or look.call or not self._is_own_work(place))
+            and (look.is_known_sync or self._acts_like_sync(place) or look.call)
         ]
         return sorted(found, key=lambda sync: (-sync.share, -sync.blocked_share))[:3]
 

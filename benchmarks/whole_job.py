@@ -60,7 +60,7 @@ def _profile() -> Profile:
         step = step._replace(tokens=tokens, flops=tokens * 5e10, batch_shape=(2, 8192))
         sums.add(step)
         trend.add(step)
-    return sums.profile(has_peers=True).revised(trend=trend.spans())
+    return sums.profile(has_peers=True).revised(course=trend.course())
 
 
 class Host:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from otel_train.core.compiles import CompileNote
 from otel_train.core.stacks import SampledLine
@@ -29,19 +31,53 @@ class KeptSteps(Stored):
     figures: Mapping[str, Sequence[float]]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Span(Stored):
+class Span(NamedTuple):
     """The mean of some steps in a row."""
 
     first_step: int
     steps: int
     part_seconds: Mapping[str, float]
     # What a script changes on purpose: the `flops`, `tokens`, `samples`, `rows` and `length`.
-    load: Mapping[str, float] = field(default_factory=dict)
+    load: Mapping[str, float]
 
     @property
     def step_seconds(self) -> float:
         return sum(self.part_seconds.values())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Course(Stored):
+    """A rank's spans, oldest first. Each figure has one number for each of them."""
+
+    first_steps: Sequence[int] = ()
+    steps: Sequence[int] = ()
+    part_seconds: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    load: Mapping[str, Sequence[float]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, spans: Sequence[Span]) -> Course:
+        def columns(rows: list[Mapping[str, float]]) -> dict[str, list[float]]:
+            names = sorted({name for row in rows for name, value in row.items() if value})
+            return {name: [float(f"{row.get(name, 0):.4g}") for row in rows] for name in names}
+
+        return cls(
+            first_steps=[span.first_step for span in spans],
+            steps=[span.steps for span in spans],
+            part_seconds=columns([span.part_seconds for span in spans]),
+            load=columns([span.load for span in spans]),
+        )
+
+    def spans(self, first_step: float = -math.inf, end_step: float = math.inf) -> list[Span]:
+        """Those whose middle lies between these steps."""
+
+        def row(columns: Mapping[str, Sequence[float]], index: int) -> dict[str, float]:
+            return {name: values[index] for name, values in columns.items() if values[index]}
+
+        return [
+            Span(first, steps, row(self.part_seconds, index), row(self.load, index))
+            for index, (first, steps) in enumerate(zip(self.first_steps, self.steps, strict=True))
+            if first_step <= first + steps // 2 < end_step
+        ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +109,7 @@ class Profile(Stored):
     flops: float = 0.0
     reductions: int = 0
     kept_steps: KeptSteps | None = None
-    trend: Sequence[Span] = ()  # oldest first
+    course: Course = field(default_factory=Course)
     # For the phases `data` and `other`, and for the time in which the device is `starved`.
     lines: Mapping[str, Sequence[SampledLine]] = field(default_factory=dict)
     syncs: Sequence[Sync] = ()

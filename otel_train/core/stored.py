@@ -87,7 +87,11 @@ def _reader(hint: Any) -> _Reader:
         return lambda value: {key: read(part) for key, part in _checked(value, dict).items()}
     if origin is not None:
         read = _reader(arguments[0])
-        return lambda value: [read(part) for part in _checked(value, list)]
+        # A profile has hundreds of numbers, and a job may have thousands of profiles.
+        plain: set[type] = {float, int} if arguments[0] is float else {int} & {arguments[0]}
+        return lambda value: (
+            value if plain.issuperset(map(type, _checked(value, list))) else list(map(read, value))
+        )
     if hasattr(hint, "from_json"):
         return lambda value: _checked(hint.from_json(value), hint)
     return {float: _number, int: _whole}.get(hint, lambda value: _checked(value, hint))

@@ -380,10 +380,9 @@ def with_profile(**figures):
 @pytest.mark.parametrize(
     ("ranks", "kind", "words"),
     [
-        (paced({}, {}), "nothing", "Nothing stands out. A step takes 1.0 s"),
-        (paced({"phase_seconds": {"data": 0.4, "forward": 0.6}}), "data", "for 40% of the step"),
-        (paced({"phase_seconds": {"other": 0.3, "forward": 0.7}}), "other", "spends 30% of"),
-        (paced({"phase_seconds": {"checkpoint": 0.25, "forward": 1}}), "checkpoint", "take 20%"),
+        (paced({}, {}), "nothing", "Nothing stands out"),
+        (paced({"phase_seconds": {"data": 0.4, "forward": 0.6}}), "data", "for 400 ms of a step"),
+        (paced({"phase_seconds": {"other": 0.3, "forward": 0.7}}), "other", "spends 300 ms of"),
         (paced({"padding_tokens": 45}), "padding", "Padding makes up 45% of the tokens."),
         (paced(uneven(0), uneven(1)), "uneven_tokens", "has 1.3 times the mean"),
         (
@@ -392,19 +391,28 @@ def with_profile(**figures):
             "Rank 1 on h is slow",
         ),
         (
-            paced({"busy_seconds": 0.6}, {"busy_seconds": 0.6}, {"busy_seconds": 0.9}, stages=True),
+            paced({"busy_seconds": 0.6}, {"busy_seconds": 0.6}, {}, stages=True),
             "pipeline_stage",
-            "stage 2 (rank 2) is overloaded. It is busy for 900 ms of each step, against 600 ms",
+            "stage 2 (rank 2) is overloaded. It is busy for 1.0 s of each step, against 600 ms",
         ),
-        (paced({"busy_seconds": 0.28}, {"busy_seconds": 0.27}), "waiting", "at least 72% of the"),
-        (with_profile(gc_seconds=4), "gc", "Garbage collection takes 20% of the time"),
+        (paced({"busy_seconds": 0.28}, {"busy_seconds": 0.27}), "waiting", "up for 720 ms of a"),
+        (with_profile(gc_seconds=4), "gc", "Garbage collection takes 211 ms of a step"),
     ],
 )
-def test_what_limits_a_healthy_run(tmp_path, ranks, kind, words):
-    [finding] = why(write(tmp_path, *ranks))["toy"]["findings"]
+def test_what_limits_a_run_whose_log_has_no_parts(tmp_path, ranks, kind, words):
+    account = why(write(tmp_path, *ranks))["toy"]
+    [finding] = account["findings"]
     assert finding["kind"] == kind
     assert words in finding["sentence"]
-    assert bool(finding["advice"]) == (kind != "nothing")
+    assert bool(finding["advice"]) == bool(finding["saving"]) == (kind != "nothing")
+    assert sum(account["budget"].values()) == pytest.approx(20 / 19 if kind == "gc" else 1)
+
+
+def test_checkpoints_are_a_note_and_no_limit_on_the_speed(tmp_path):
+    ranks = paced({"phase_seconds": {"checkpoint": 0.25, "forward": 1}})
+    speed, note = why(write(tmp_path, *ranks))["toy"]["findings"]
+    assert (speed["kind"], note["section"], note["saving"]) == ("nothing", "note", None)
+    assert note["sentence"] == "Checkpoints take 20% of the time on rank 0 on h."
 
 
 @pytest.mark.parametrize("busy", ["busy_seconds", "busy_outside_graphs_seconds"])
@@ -417,9 +425,8 @@ def test_time_that_may_be_a_wait_is_not_counted_as_the_scripts_own(tmp_path, bus
         profile = {"steps": 19, "phase_seconds": phases, busy: 20 - waited - replays}
         rows[-1] = rows[-1] | {"profile": profile}
     data, own = why(write(tmp_path, *ranks))["toy"]["findings"]
-    assert (data["kind"], data["ranks"], data["cost"]) == ("data", [1], 0.6)
-    assert (own["kind"], own["ranks"], own["cost"]) == ("other", [0, 1], 0.2)
-    assert "Both ranks spend at least 20% of the step time" in own["sentence"]
+    assert (data["kind"], data["ranks"], data["saving"]) == ("data", [1], 0.6)
+    assert (own["kind"], own["ranks"], own["saving"]) == ("other", [0, 1], 0.2)
 
 
 def slow_step(phase, waited):
@@ -445,14 +452,13 @@ def test_a_rank_whose_waits_are_not_timed_is_not_blamed_for_anothers_slow_step(
     assert named == [(slow, waiting)]
 
 
-@pytest.mark.parametrize(("busy_share", "kinds"), [(0.75, ["nothing"]), (0.99, ["straggler"])])
+@pytest.mark.parametrize(("busy_share", "kinds"), [(0.95, ["nothing"]), (0.75, ["straggler"])])
 def test_a_live_run_with_a_slow_rank_is_not_told_that_nothing_stands_out(busy_share, kinds):
     ranks = []
-    for rank, share in zip(fleet.job(2, 0.0, pp=1), (0.75, busy_share), strict=True):
+    for rank, share in zip(fleet.job(2, 0.0, pp=1), (busy_share, 0.97), strict=True):
         rank.busy_share = share
         rank.advance(200)
-        sums = {"steps": 99, "tokens": 0, "padding_tokens": 0, "step_tokens": {}}
-        profile = {**sums, "busy_seconds": rank.busy, "phase_seconds": rank.phases}
+        profile = {"steps": 99, "busy_seconds": rank.busy, "phase_seconds": rank.phases}
         ranks.append(RankState(rank.snapshot(200), profile=Profile(**profile)))
     account = account_of(RunState("llama", ranks))
     assert account.verdict.healthy == (kinds == ["nothing"])

@@ -18,7 +18,6 @@ from tests.jobs import harness
 from tests.jobs.cuda_troubles import mesh_of
 from tests.support.cuda import TOKENS, gpu_work, ids, own_device, shard, standin
 from tests.support.incidents import why
-from tests.support.models import sgd
 
 STEPS, LAYERS = 10, 2
 # Seconds in each step, which are long beside the host's own work on a busy machine.
@@ -101,7 +100,7 @@ def train(name):
     layout, parts = name.split("-")[0], name.split("-")[1].split("+")
     rank, logs = dist.get_rank(), Path(sys.argv[1], name)
     net, model, forward_and_backward = build(layout, parts)
-    optimizer = sgd(model)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, foreach=False)
     if "optimizer" in parts:
         optimizer.register_step_pre_hook(lambda *_: gpu_work(PLANTED))
     link = SLOW_LINK[layout] if "wait" in parts and layout != "pp" else 1e12

@@ -128,7 +128,7 @@ class Profiler:
                 self._recompile = event
         lines = {phase: lines.costliest() for phase, lines in self._lines.items()}
         return self._sums.profile(has_peers=self._has_peers).revised(
-            trend=self._trend.spans(),
+            course=self._trend.course(),
             lines=lines | {"starved": self._search.tally.starving_lines()},
             syncs=self._search.tally.syncs(),
             cpu=self._cores.use(),

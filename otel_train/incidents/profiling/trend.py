@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate
 
-from otel_train.core.profile import Span
+from otel_train.core.profile import Course, Span
 from otel_train.core.records import StepRecord
 
 MAX_SPANS = 20
@@ -38,11 +38,8 @@ class Trend:
             if len(self._spans) > MAX_SPANS:
                 self._join_two()
 
-    def spans(self) -> list[Span]:
-        return [
-            span.revised(part_seconds=_rounded(span.part_seconds), load=_rounded(span.load))
-            for span in self._spans
-        ]
+    def course(self) -> Course:
+        return Course.of(self._spans)
 
     def _join_two(self) -> None:
         """Those that are shortest for their distance from the nearer end of the run."""
@@ -96,7 +93,3 @@ def _mix(one: Mapping[str, float], other: Mapping[str, float], weight: float) ->
     return {
         n: one.get(n, 0.0) * (1 - weight) + other.get(n, 0.0) * weight for n in {**one, **other}
     }
-
-
-def _rounded(values: Mapping[str, float]) -> dict[str, float]:
-    return {name: float(f"{value:.4g}") for name, value in values.items() if value}

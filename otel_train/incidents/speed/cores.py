@@ -44,7 +44,7 @@ def find(budget: Budget, run: RunState) -> Iterator[Finding]:
         if (own := pace.profile.cpu) and pace.rank.host == host and own.core_set == use.core_set
     ]
     waits = f"{worst.who} {worst.verb('waits', 'wait')} for a core for {worst.amount}."
-    is_throttled = use.throttled_seconds >= worst.share * use.step_seconds / 2
+    is_throttled = use.throttled_seconds >= worst.share * use.step_seconds / 4
     cores = use.quota_cores if is_throttled and use.quota_cores else use.cores
     limit = f"a quota of {cores:g} CPUs" if is_throttled else formats.count(use.cores, "core")
     # Each rank may have a container, and so a quota, of its own.

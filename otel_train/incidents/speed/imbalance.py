@@ -86,11 +86,13 @@ def imbalance_of(paces: Sequence[Pace], waits: Mapping[str, float]) -> Imbalance
     other_waits = {part: weight * scale for part, weight in weights.items()}
     if seconds < _WORTH_EXPLAINING * paces[0].seconds:
         return Imbalance(seconds, other_waits)
-    # Without a pause, the rank that had it waits no less, and all the others do.
-    most = max(seconds - paused, 0.0) * len(paces) / (len(paces) - 1)
     causes = _Lateness(paces, steps, busy).causes(max(seconds - seen - paused, 0.0))
-    capped = {name: c._replace(seconds=min(c.seconds, most)) for name, c in causes.items()}
-    return Imbalance(seconds, other_waits, capped)
+    for name, cause in causes.items():
+        # No cause saves more than the others wait for the ranks that have it.
+        waiting = len(paces) - max(len(cause.paces), 1)
+        most = max(seconds - paused, 0.0) * len(paces) / max(waiting, 1)
+        causes[name] = cause._replace(seconds=min(cause.seconds, most))
+    return Imbalance(seconds, other_waits, causes)
 
 
 def _slowest(table: Table) -> float:

@@ -94,8 +94,7 @@ def _mean_of(spans: Sequence[Span], figures: str) -> dict[str, float]:
 
 def _within(pace: Pace, spans: Sequence[Span]) -> list[Span]:
     """This rank's spans that overlap another rank's."""
-    start, end = spans[0].first_step, spans[-1].first_step + spans[-1].steps
-    return [s for s in pace.profile.trend if start <= s.first_step + s.steps // 2 < end]
+    return pace.profile.course.spans(spans[0].first_step, spans[-1].first_step + spans[-1].steps)
 
 
 def _changes(before: Mapping[str, float], after: Mapping[str, float]) -> dict[str, float]:
@@ -107,7 +106,7 @@ def _changes(before: Mapping[str, float], after: Mapping[str, float]) -> dict[st
 
 def in_this_start(budget: Budget, run: RunState) -> Iterator[Finding]:
     """All ranks have the same step time, so one shows the rise. All are asked what grew."""
-    if (rise := _rise(budget.paces[0].profile.trend)) is None:
+    if (rise := _rise(budget.paces[0].profile.course.spans())) is None:
         return
     sides = {p: (_within(p, rise.before), _within(p, rise.after)) for p in budget.paces}
     sides = {pace: spans for pace, spans in sides.items() if all(spans)}

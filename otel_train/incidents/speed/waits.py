@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import fmean, median
 
 from otel_train.core import formats
@@ -34,8 +35,9 @@ _AXES = {
         "Use a smaller expert-parallel size, overlap the dispatch, and balance the router.",
     ),
     "other": (
-        "Collectives on no one axis",
-        "Look for barriers and for reductions of metrics, and run them less often.",
+        "Collectives whose axis is not known",
+        "Run barriers and reductions of metrics less often, and give each rank more work between "
+        "the other collectives.",
     ),
 }
 # Its figure is that of a batch, and the largest of a step is said to be some times the mean.
@@ -56,32 +58,38 @@ _UNEVEN = {
 
 def shared(budget: Budget, run: RunState) -> Iterator[Finding]:
     """What even the latest rank waits is no one rank's doing."""
+    doubt = None
+    if run.missing:
+        doubt = f"They may wait for {words.ranks(run.missing)}, of which nothing is known."
+    elif budget.imbalance is None:
+        doubt = "Their steps cannot be compared one by one, so they may be late by turns."
     for axis, part in WAIT_PARTS.items():
-        if (share := budget.share(part)) < WORTH_NAMING:
-            continue
-        amount = f"{formats.duration(budget.parts[part])} of a step"
-        reductions = fmean(pace.profile.reductions / pace.steps for pace in budget.paces)
-        if run.missing or budget.imbalance is None:
-            unknown = f"nothing is known of {words.ranks(run.missing)}" if run.missing else ""
-            reason = unknown or "the ranks have too few steps in common to compare them"
-            sentence = f"Ranks wait for others for {amount}. One may be late, but {reason}."
-            yield priced("waiting", share, sentence, "Ask again with the figures of every rank.")
-        elif axis == "dp" and reductions >= 1.5:
-            sentence = (
-                f"DDP all-reduces the gradients {words.times(round(reductions))} in a step, once "
-                f"for each micro-batch. That holds every rank up for {amount}."
-            )
-            advice = "Run every micro-batch but the last under model.no_sync()."
-            yield priced("no_sync", share * (1 - 1 / reductions), sentence, advice)
-        elif axis == "pp":
-            sentence = f"The pipeline's bubble leaves even the busiest stage idle for {amount}."
-            advice = "Use more micro-batches in a step, or an interleaved or zero-bubble schedule."
-            yield priced("pipeline_bubble", share, sentence, advice)
-        else:
-            what, advice = _AXES[axis]
-            if len({rank.host for rank in run.ranks}) > 1:
-                advice += " If they cross nodes, check that they use the fastest network there is."
-            yield priced("waiting", share, f"{what} hold every rank up for {amount}.", advice)
+        seconds = budget.parts.get(part, 0.0)
+        if budget.imbalance is None:
+            seconds = min(seconds, *(pace.parts.get(part, 0.0) for pace in budget.paces))
+        if seconds / budget.step_seconds >= WORTH_NAMING:
+            finding = _on_axis(axis, seconds, budget, is_sure=doubt is None)
+            yield replace(finding, details=(doubt,)) if doubt else finding
+
+
+def _on_axis(axis: str, seconds: float, budget: Budget, *, is_sure: bool) -> Finding:
+    share, amount = seconds / budget.step_seconds, f"{formats.duration(seconds)} of a step"
+    reductions = fmean(pace.profile.reductions / pace.steps for pace in budget.paces)
+    if axis == "dp" and reductions >= 1.5:
+        sentence = (
+            f"DDP all-reduces the gradients {words.times(round(reductions))} in a step, once for "
+            f"each micro-batch. That holds the ranks up for {amount}."
+        )
+        advice = "Run every micro-batch but the last under model.no_sync()."
+        return priced("no_sync", share * (1 - 1 / reductions), sentence, advice)
+    if axis == "pp":
+        sentence = f"The pipeline's bubble leaves even the busiest stage idle for {amount}."
+        advice = "Use more micro-batches in a step, or an interleaved or zero-bubble schedule."
+        return priced("pipeline_bubble", share, sentence, advice)
+    what, advice = _AXES[axis]
+    if is_sure and len({pace.rank.host for pace in budget.paces}) > 1:
+        advice += " If they cross nodes, check that they use the fastest network there is."
+    return priced("waiting", share, f"{what} hold the ranks up for {amount}.", advice)
 
 
 def lateness(budget: Budget, run: RunState) -> Iterator[Finding]:

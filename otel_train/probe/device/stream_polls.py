@@ -17,6 +17,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
+from otel_train.core.interruptions import pass_on_interruption
 from otel_train.core.native_calls import Call, CallTable, libc
 from otel_train.core.polls import RESTING_GAP_SECONDS
 from otel_train.core.threads import Doorbell, start_thread
@@ -110,6 +111,7 @@ class StreamPolls:
         try:
             self._events.prepare_thread()
         except RuntimeError:
+            pass_on_interruption()
             self.stop()
         until = 0.0
         while not self.has_stopped:

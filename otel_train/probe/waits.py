@@ -125,12 +125,17 @@ class Waits:
         return self.before_wait(launched and launched[0])
 
     def before_tensor_wait(self, args: Args, kwargs: Kwargs) -> Begun:
-        tensor = argument(args, kwargs, 0, "tensor")
-        return self.before_wait(self.results.get(private.collective_storage(tensor)))
+        return self.before_wait(self._result_axis(argument(args, kwargs, 0, "tensor")))
 
     def before_tensors_wait(self, args: Args, kwargs: Kwargs) -> Begun:
-        storages = map(private.collective_storage, argument(args, kwargs, 0, "tensors"))
-        return self.before_wait(_common(map(self.results.get, storages)))
+        tensors = argument(args, kwargs, 0, "tensors")
+        return self.before_wait(_common(map(self._result_axis, tensors)))
+
+    def _result_axis(self, tensor: Any) -> str | None:
+        """A script may also wait for a tensor that no collective is writing."""
+        if (storage := private.collective_storage(tensor)) in self.results:
+            return self.results[storage]
+        return None if private.unawaited_collectives() else ALONE
 
     # The host waits for a stream.
 

@@ -147,6 +147,10 @@ def test_a_send_through_the_default_group_is_placed_by_its_peer(world, peer, axi
     assert axes_of(lambda: wait_for(dist.isend(torch.ones(2), peer)), mesh) == {axis}
 
 
+def test_a_wait_for_a_tensor_that_no_collective_writes_is_none(world):
+    assert axes_of(lambda: functional.wait_tensor(torch.ones(2)), {"dp": (ME, 8)}) == set()
+
+
 def test_no_work_or_destroyed_group_is_kept_alive(world):
     with otel_train.instrument(Gpt()):
         work = dist.all_reduce(torch.ones(2), group=(group := group_of(TP)), async_op=True)

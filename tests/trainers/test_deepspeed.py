@@ -39,6 +39,7 @@ def check(ranks):
         seconds = now["phase_seconds"]
         assert 0.99 * own["rows_read"] * ROW_SECONDS < seconds["data"] < 1.01 * own["data_seconds"]
         assert 2 * SAVE_SECONDS < seconds["checkpoint"] < 1.01 * own["save_seconds"]
+        assert now["wait_seconds"].keys() == {"dp"}
         assert now["mfu"] == approx(mfu_of(now), rel=0.01)
     own = ranks[0].own
     assert sum(rank.now["tokens"] for rank in ranks) == own["samples"] * LENGTH

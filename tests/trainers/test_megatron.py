@@ -51,6 +51,16 @@ LAYOUTS = {
     "untied": (2, "--untie-embeddings-and-output-weights --pipeline-model-parallel-size 2"),
     "overlapped": (4, "--bf16 --overlap-moe-expert-parallel-comm" + EXPERTS + INTERLEAVED),
 }
+# With two axes, its timers and its gradient norm wait on groups that span both, which is `other`.
+WAITS = {
+    "dp": "dp",
+    "interleaved": "pp tp other",
+    "moe": "dp ep",
+    "resumed": "dp",
+    "moe_tp": "dp tp ep other",
+    "per_token_loss": "dp tp other",
+    "untied": "pp",
+}
 PAGE = "docs/guides/large-trainers.md"
 (GUIDE,) = (code for code in blocks(PAGE) if "pretrain(" in code)
 
@@ -143,6 +153,13 @@ def check_scalars(ranks):
         assert ours[name] == approx(theirs, rel=1e-4)
 
 
+def check_waits(layout, ranks):
+    for rank in ranks:
+        seconds = rank.now["part_seconds"].get("recomputation", 0)
+        assert rank.now["wait_seconds"].keys() == set(WAITS[layout].split())
+        assert (0 < seconds < rank.now["phase_seconds"]["backward"]) == (layout == "resumed")
+
+
 CHECKS = (check_progress, check_values, check_sizes, check_times, check_scalars)
 
 
@@ -163,6 +180,8 @@ def test_our_figures_are_megatrons(node, subtests, route, layouts):
         for check in (*CHECKS, check_flops):
             with subtests.test(f"{layout}: {check.__name__}"):
                 check(ranks)
+        with subtests.test(f"{layout}: check_waits"):
+            check_waits(layout, ranks)
 
 
 @pytest.mark.parametrize("route", [slow("instrument"), slow("run")])

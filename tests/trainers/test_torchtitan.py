@@ -125,7 +125,17 @@ def check_device(case, ranks):
         assert rank.now["mfu"] == approx(mfu_of(rank.now), rel=0.01)
 
 
+def check_waits(case, ranks):
+    """The recipes checkpoint their layers' activations."""
+    axes = {axis for axis in ("dp", "tp", "pp", "cp", "ep") if getattr(case, axis) > 1}
+    for rank in ranks:
+        now = rank.now
+        assert now["wait_seconds"].keys() == axes
+        assert 0 < now["part_seconds"]["recomputation"] < now["phase_seconds"]["backward"]
+
+
 COMMON = (check_progress, check_flops, check_parameters)
+ON_CPU_CHECKS = (*COMMON, check_values, check_scalars, check_times, check_waits)
 
 
 def figures(case, ranks):
@@ -161,7 +171,7 @@ def compare(subtests, cases, results, checks):
 def test_on_cpu_ranks_our_figures_are_torchtitans(node, subtests, route, names):
     cases = {name: ON_CPU[name] for name in names.split()}
     results = run_cases(node, cases, on_cpu=True, guide=ROUTES[route])
-    compare(subtests, cases, results, (*COMMON, check_values, check_scalars, check_times))
+    compare(subtests, cases, results, ON_CPU_CHECKS)
 
 
 @pytest.mark.timeout(1200)
@@ -225,4 +235,4 @@ def test_our_figures_are_those_of_torchtitan_0_3(node, subtests, route):
     older = {"python": ROOT / ".venv-cuda/bin/python", "script": "titan_03_job.py"}
     guide = ROUTES[route] and GUIDE.replace("trainer.engine.", "trainer.")
     results = run_cases(node, cases, on_cpu=True, guide=guide, **older)
-    compare(subtests, cases, results, (*COMMON, check_values, check_scalars, check_times))
+    compare(subtests, cases, results, ON_CPU_CHECKS)

@@ -55,6 +55,10 @@ next_node_number: Callable[[], int] = _find("_C._autograd._get_sequence_nr", lam
 storage_address: Callable[[torch.Tensor], int] = _find(
     "_C._storage_address", lambda tensor: tensor.untyped_storage()._cdata
 )
+# How many functional collectives have yet to be waited for. A build may have no torch.distributed.
+unawaited_collectives: Callable[[], int] = getattr(
+    getattr(torch._C, "_distributed_c10d", None), "_get_work_registry_size", lambda: 1
+)
 _operator_names: Callable[[], list[str]] = _find("_C._dispatch_get_all_op_names", list)
 can_use_modes = None not in (mode_count, _pop_mode, _push_mode, _mode_at)
 # Without the numbers of autograd's nodes, a count could miss products and not know it.

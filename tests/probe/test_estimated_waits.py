@@ -112,6 +112,11 @@ def test_any_other_step_is_read_in_full_and_becomes_the_usual_one_once_its_waits
     assert found == [(waited, 3 + len(plan.get("waits", range(WAITS))))] * readings + [(waited, 3)]
 
 
+def test_one_slow_step_costs_only_its_own_reading(trainer):
+    assert trainer.step(light=True, waits=[0.003] * WAITS) == (0.03, IN_FULL)
+    assert trainer.step(light=True) == (0.01, 3)
+
+
 @pytest.mark.parametrize("ranks", [2, 4, 7])
 def test_a_rank_that_is_late_in_its_turn_is_not_taken_to_be_late_in_every_step(monkeypatch, ranks):
     trainer = Trainer(monkeypatch)
@@ -126,7 +131,7 @@ def test_a_rank_that_is_late_in_its_turn_is_not_taken_to_be_late_in_every_step(m
 def test_a_stretch_that_a_detailed_step_cuts_up_is_read_in_the_next_step(
     trainer, cut_after, wait, readings
 ):
-    trainer.step(light=True, work=0.005), trainer.step(light=True)
+    trainer.step(light=True, work=0.005), trainer.step(light=True)  # both are read in full
     plan = {"work": 0.005 - wait, "waits": [wait] * WAITS}
     assert trainer.step(light=False, cut_after=cut_after, **plan)[0] == wait * WAITS
     found = [trainer.step(light=True, **plan) for _ in range(readings + 1)]

@@ -23,6 +23,7 @@ class _Stretch(NamedTuple):
 
     seconds: float
     lengths: list[float]
+    waited: float
     readings: int  # in a row, in which it has waited for about as long
     was_light: bool
 
@@ -33,8 +34,9 @@ class UsualWaits:
     def __init__(self) -> None:
         self.lengths: list[float] = []  # of the waits that have been read in the present stretch
         # A step's stretches that have many waits, by their order in it: the last reading of each,
-        # and those of them that may stand for later ones.
+        # the last steady one, and those of the steady ones that are recent enough to be copied.
         self._last: dict[int, _Stretch] = {}
+        self._steady: dict[int, _Stretch] = {}
         self._usual: dict[int, _Stretch] = {}
         self._place = 0
         self._is_light = False
@@ -65,15 +67,18 @@ class UsualWaits:
         if len(lengths) < _MIN_WAITS or (place := self._place) >= _MAX_STRETCHES:
             return
         self._place += 1
+        last, steady = self._last.get(place), self._steady.get(place)
+        count, waited, margin = len(lengths), sum(lengths), seconds * _TOLERANCE
+        if last and last.was_light and not self._is_light and count != len(last.lengths):
+            return  # a detailed step's marks around recomputation have cut it up
         readings = 1
-        if (last := self._last.get(place)) is not None:
-            if len(lengths) != len(last.lengths):
-                if last.was_light and not self._is_light:
-                    return  # a detailed step's marks around recomputation have cut it up
-            elif abs(sum(lengths) - sum(last.lengths)) < seconds * _TOLERANCE:
-                readings += last.readings
-        self._last[place] = stretch = _Stretch(seconds, lengths, readings, self._is_light)
-        if readings >= _STEADY_READINGS and seconds < len(lengths) * _MAX_SECONDS_APART:
-            self._usual[place] = stretch
-        else:
+        for earlier in (last, steady):
+            if earlier and count == len(earlier.lengths) and abs(waited - earlier.waited) < margin:
+                readings = earlier.readings + 1
+        self._last[place] = stretch = _Stretch(seconds, lengths, waited, readings, self._is_light)
+        if readings >= _STEADY_READINGS and seconds < count * _MAX_SECONDS_APART:
+            self._steady[place] = self._usual[place] = stretch
+        elif steady and abs(seconds - steady.seconds) < margin:
+            # Only one of another length, such as a slow step, says nothing against the estimate.
+            del self._steady[place]
             self._usual.pop(place, None)

@@ -1,5 +1,6 @@
 // Draws a board from a live Prometheus.
 // Usage: node draw.mjs PROMETHEUS_URL BOARD OUT.png [run=ID] [rank=N] [price=2] [minutes=30] [step=15]
+//   [theme=light]
 import { browse } from './browser.mjs';
 
 const [prometheus, board, path, ...settings] = process.argv.slice(2);

@@ -13,6 +13,7 @@ from collections import defaultdict
 
 from benchmarks import hosts
 from deploy.generator import rules
+from otel_train.core.budget import WAIT_AXES
 from tests.support import fleet
 from tests.support.processes import Prometheus, fresh_node
 from tests.support.promtool import page_of
@@ -29,13 +30,21 @@ def stage(ranks: list[fleet.Rank], minutes: float) -> None:
             rank.saved_at = time.time() if saving else rank.saved_at
             rank.step_seconds = 2.4 if slow else 2.0
             rank.busy_share = (0.9 if rank.rank == 43 else 0.68) if slow else 0.8
+            rank.starved_share = 0.2 if slow and rank.rank == 43 else 0.03
+            rank.cpu_wait_share = 0.25 if slow and rank.rank == 43 else 0.002
+            rank.recomputed_share = 0.16 / rank.step_seconds
+            rank.wait_weights = {"dp": 5 if slow else 2, "tp": 2, "pp": 4 - rank.rank // 16 / 2}
             rank.loss_factor = 1.2 if 4 < minutes < 4.5 else 1.0
             rank.peak_gib = 66 + rank.rank % 7 * 0.4 + min(minutes, 8) / 4
             rank.memory_seconds_left = 9000 + 60 * rank.rank if rank.rank % 7 == 6 else None
             rank.layers_step, rank.checksum = 400 + 30 * int(minutes), int(rank.rank == 43 and slow)
             rank.grad_squares = {f"layers.{n}": 0.001 * (1 + n) for n in range(8)}
             rank.retries = int(minutes // 12) * (rank.rank == 6)
-        elif rank.run_id == "moe-ablation" and minutes > 12:
+        elif rank.run_id == "moe-ablation" and minutes <= 12:
+            rank.step_seconds, rank.recomputed_share, rank.starved_share = 4.0, 0.08, 0.07
+            rank.busy_share, rank.data_share, rank.other_share = 0.62, 0.05, 0.04
+            rank.wait_weights = dict.fromkeys(WAIT_AXES, 1)
+        elif rank.run_id == "moe-ablation":
             stuck = rank.rank == 5
             rank.held_in, rank.busy_share = ("forward", 1) if stuck else ("backward", 0)
             rank.collectives_behind = stuck

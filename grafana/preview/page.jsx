@@ -7,8 +7,8 @@ import 'uplot/dist/uPlot.min.css';
 import { Context, transformers } from './frames.js';
 import { checkPickers } from './pickers.js';
 
-const theme = createTheme({ colors: { mode: 'dark' } });
 const settings = new URLSearchParams(location.search);
+const theme = createTheme({ colors: { mode: settings.get('theme') ?? 'dark' } });
 const [COLUMN, ROW, GAP] = [66, 38, 8];
 
 window.checkPickers = checkPickers;

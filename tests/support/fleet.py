@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from otel_train.core.incidents import KINDS
@@ -40,6 +41,15 @@ class Rank:
     busy_share: float = 0.7
     in_graphs: bool = False  # its collectives are, so it is busy only outside them
     data_share: float = 0.02
+    other_share: float = 0.0
+    # Shares of a step, like `busy_share`, of which they are a part. None if it is not known.
+    starved_share: float | None = 0.01
+    recomputed_share: float | None = None
+    # Weights by which the axes share the time that is not busy. None is the layout's, evenly.
+    wait_weights: dict | None = None
+    cpu_wait_share: float = 0.002
+    has_peak: bool = True
+    has_budget: bool = True  # which a rank of an older release has not
     skipped_share: float = 0.0
     loss_factor: float = 1.0
     noise: float = 0.0
@@ -69,6 +79,9 @@ class Rank:
     nonfinite: float = 0.0
     busy: float = 0.0
     stepped_at: float | None = None
+    cpu_wait: float = 0.0
+    parts: Counter = field(default_factory=Counter)
+    waits: Counter = field(default_factory=Counter)
     phases: dict = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
 
     @property
@@ -79,28 +92,61 @@ class Rank:
         seconds = now - self.published_at
         if self.state != "running" or self.frozen or seconds <= 0:
             return
+        self.cpu_wait += seconds * self.cpu_wait_share
         if self.held_in in (None, "forward", "backward"):
             self.busy += seconds * self.busy_share * self._wobble(0.02)
         if self.held_in:
             self.phases[self.held_in] += seconds
             return
-        steps, working = seconds / self.step_seconds, seconds * (1 - self.data_share)
+        steps = seconds / self.step_seconds
+        if ended := int(self.steps + steps) - int(self.steps):
+            self._spend(ended)
         self.steps += steps
         self.skipped += steps * self.skipped_share
         self.nonfinite += steps * math.isnan(self.loss_factor)
         self.stepped_at = now
-        self.phases["data"] += seconds - working
-        for phase, share in (("forward", 0.3), ("backward", 0.6), ("optimizer", 0.1)):
-            self.phases[phase] += working * share
+        for phase, share in self._phase_shares.items():
+            self.phases[phase] += seconds * share
+
+    @property
+    def _phase_shares(self):
+        working = 1 - self.data_share - self.other_share
+        shares = {"forward": 0.3 * working, "backward": 0.6 * working, "optimizer": 0.1 * working}
+        return shares | {"data": self.data_share, "other": self.other_share}
+
+    def _spend(self, steps):
+        """Divide the time of steps that have ended. A part gets no more than is left."""
+        left = whole = steps * self.step_seconds
+        weights = self.wait_weights or {axis: 1 for axis, n in self._sizes.items() if n > 1}
+        if weights and not self.in_graphs:
+            left *= self.busy_share
+            for axis, weight in weights.items():
+                self.waits[axis] += (whole - left) * weight / sum(weights.values())
+        ideal = TOKENS_PER_STEP * TOKEN_FLOPS / PEAK_FLOPS / self.step_seconds
+        shares = {
+            **{phase: self._phase_shares[phase] for phase in ("data", "optimizer", "other")},
+            "ideal": ideal if self.has_peak else None,
+            "starved": self.starved_share,
+            "recomputation": self.recomputed_share,
+            "compute": 1.0,
+        }
+        for part, share in shares.items():
+            if share is not None:
+                self.parts[part] += (seconds := min(share * whole, left))
+                left -= seconds
+
+    @property
+    def _sizes(self):
+        return {"dp": self.world_size // (self.pp * self.tp), "pp": self.pp, "tp": self.tp}
 
     def _wobble(self, size):
         return 1 + self.noise * size * random.uniform(-1, 1)
 
     def snapshot(self, now):
-        dp = self.world_size // (self.pp * self.tp)
+        sizes = self._sizes
+        dp = sizes["dp"]
         stage = self.rank // (dp * self.tp)
         axes = {"dp": self.rank // self.tp % dp, "pp": stage, "tp": self.rank % self.tp}
-        sizes = {"dp": dp, "pp": self.pp, "tp": self.tp}
         labels = {"run_id": self.run_id, "host": self.host, "rank": str(self.rank)}
         if self.has_layout:
             labels |= {f"{axis}_rank": str(place) for axis, place in axes.items()}
@@ -164,7 +210,17 @@ class Rank:
             age_seconds=now - self.published_at,
             **(self._from_steps(steps) | self._memory_parts() if steps else {}),
             **(self._layers(stage) if self.layers_step else {}),
+            **(self._budget() if self.has_budget else {}),
         )
+
+    def _budget(self):
+        parts = dict(self.parts)
+        return {
+            "starved_seconds": parts.pop("starved", None),
+            "part_seconds": parts,
+            "wait_seconds": dict(self.waits),
+            "cpu_wait_seconds": self.cpu_wait,
+        }
 
     def _memory_parts(self):
         parts = {"parameters": 4, "gradients": 4, "optimizer": 16, "activations": 34, "cache": 3}
@@ -199,8 +255,8 @@ class Rank:
             "flops": steps * TOKENS_PER_STEP * TOKEN_FLOPS,
             "tokens_per_second": rate,
             "flops_per_second": rate * TOKEN_FLOPS,
-            "peak_flops": PEAK_FLOPS,
-            "mfu": rate * TOKEN_FLOPS / PEAK_FLOPS,
+            "peak_flops": PEAK_FLOPS if self.has_peak else None,
+            "mfu": rate * TOKEN_FLOPS / PEAK_FLOPS if self.has_peak else None,
             "parameters": 8e9 / self.pp,
             "trainable_parameters": 8e9 / self.pp,
             "token_flops": TOKEN_FLOPS / self.pp,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from deploy.generator import (
     blame,
+    budget,
     clocks,
     ends,
     hangs,
@@ -81,7 +82,7 @@ def of_status() -> Rules:
 def of_trends() -> Rules:
     """What reads every rank, and changes over minutes."""
     yield from sweeps.sweeps(_figures())
-    for part in (hangs.lone_pauses, _stragglers, _throttled, incidents.of_trends):
+    for part in (hangs.lone_pauses, _stragglers, _throttled, budget.rules, incidents.of_trends):
         yield from part()
 
 

@@ -136,6 +136,7 @@ class Column:
     decimals: int | None = None
     steps: Steps | None = None
     mapping: model.ValueMap | None = None
+    absent: str = UNKNOWN
 
 
 def _coloured(steps: Steps | None) -> dict[str, Any]:
@@ -194,7 +195,7 @@ def table(
         settings[str(column.title)] = {
             "unit": column.unit,
             "decimals": column.decimals,
-            "noValue": UNKNOWN,
+            "noValue": column.absent,
             "mappings": column.mapping and [column.mapping],
             **(_coloured(column.steps) if column.steps or column.mapping else {}),
         }

@@ -7,7 +7,7 @@ from typing import Any
 from deploy.generator.hangs import COLLECTIVES, SUSPICION
 from deploy.generator.promql import PROCESS, REPLACED, WHO, series
 from deploy.generator.recording import EXCESS, WORST_EXCESS
-from grafana.generator import failures, network
+from grafana.generator import budget, failures, network
 from grafana.generator.board import RANK_LABELS, RANK_LINK, board, status
 from grafana.generator.panels import Column, Panel, Steps, graph, grid, stat, table
 from grafana.generator.queries import each_rank, figure, highest, last, of_ranks, of_run, one_rank
@@ -151,6 +151,7 @@ def build() -> dict[str, Any]:
         .axis_soft_max(0.1)
         .span(12)
         .height(10),
+        *budget.of_ranks_board(),
         graph(
             "Tokens/s of one rank",
             "A gap means that ranks get unequal batches, and the lighter ones wait.",

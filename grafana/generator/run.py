@@ -8,7 +8,7 @@ from grafana_foundation_sdk.builders.common import StackingConfig
 from grafana_foundation_sdk.models.common import BigValueTextMode, StackingMode
 
 from deploy.generator.promql import labelled
-from grafana.generator import failures, layers, lifetime, scalars
+from grafana.generator import budget, failures, layers, lifetime, scalars
 from grafana.generator.board import alerts, board, status
 from grafana.generator.panels import Panel, Row, graph, stat
 from grafana.generator.queries import RUN, figure, highest, last, lowest, of_run
@@ -152,6 +152,7 @@ def _graphs() -> list[Panel]:
             },
             "s",
         ).min(0),
+        budget.of_one_run(),
         graph(
             "Learning rate",
             "By parameter group.",

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from otel_train.core.budget import WAIT_AXES
 from otel_train.core.catalogue import METRICS
 from tests.support.boards import (
     BOARDS,
@@ -79,6 +80,7 @@ def test_at_a_60_s_scrape_and_after_a_move_every_query_has_data(tmp_path):
     story = Story().set(3, busy_share=0.9).wait(7).set(state="stopped").set(3, state="failed")
     story.set(3, incident={"kind": "crash"})
     story.wait(2).start(hosts="spare", first_step=100, restarts=1, held_in="startup")
+    story.set(wait_weights=dict.fromkeys(WAIT_AXES, 1), recomputed_share=0.05, other_share=0.01)
     story.set(scalars=SCALARS, layers_step=100, memory_seconds_left=1e6).set(3, checksum=1).wait(2)
     story.set(held_in=None, saved_at=660.0).set(0, network_errors=NO_ERRORS).wait(2)
     del story.ranks[:4]

@@ -6,6 +6,7 @@ ten minutes.
 
 import json
 import os
+import re
 from statistics import fmean
 
 import pytest
@@ -19,6 +20,8 @@ PATIENCE = 90 + 8 * SCRAPE
 RUN = 'a "b" c.d\\e'
 # 6 N + 12 x layers x width x length, for four blocks of width 128 and a head of 256.
 TOKEN_FLOPS = 6 * (4 * 12 * 128**2 + 128 * 256) + 12 * 4 * 128 * 32
+# The parts of a budget that only some jobs have.
+OPTIONAL_PARTS = r'part=~?"(recomputation|data|starved|wait_\w+)"'
 
 
 @pytest.mark.timeout(420 + 30 * SCRAPE)
@@ -54,9 +57,11 @@ def test_every_query_has_data_and_the_headlines_are_right_after_a_move_to_anothe
         quiet = ("Who failed first", "Nodes that failed first", "Eval loss", "KL divergence")
         quiet += ("Accuracy", "Entropy", "Completion length", "Nodes that straggled")
         quiet += ("Memory that grows", "Replicas that drifted", *OF_HOSTS_FAULTS)
+        quiet += ("Starved by the host", "Waiting for a core")
         empty = [entry for entry in TARGETS if entry[1]["title"] not in quiet]
         empty = [entry for entry in empty if ".*[49]" not in entry[2]["expr"]]  # no such rank
         empty = [entry for entry in empty if "infiniband" not in entry[2]["expr"]]
+        empty = [entry for entry in empty if not re.search(OPTIONAL_PARTS, entry[2]["expr"])]
 
         def all_have_answered():
             # Rank 1 is the slow one, and rank 2 has the OOMs.
@@ -92,8 +97,16 @@ def test_every_query_has_data_and_the_headlines_are_right_after_a_move_to_anothe
         loss = fmean(seen[2]["losses"] + seen[3]["losses"])
         assert value("run", "Loss") == pytest.approx(loss, rel=1e-5)
         assert value("run", "Tokens/s") == value("runs", "Tokens/s") == close(tokens_per_second)
-        assert value("run", "MFU") == close(tokens_per_second * TOKEN_FLOPS / 4e9)
+        assert value("run", "MFU") == close(tokens_per_second * TOKEN_FLOPS / 4e12)
         assert value("run", "ETA") == close((50_000 - step) * step_seconds)
+        budget = {
+            target["legendFormat"]: seconds
+            for _, panel, target in TARGETS
+            if panel["title"] == "The budget of a step"
+            for _, seconds in prometheus.query(interpolate(target["expr"], RUN))
+        }
+        assert sum(budget.values()) == close(step_seconds)
+        assert budget["FLOPs at peak"] == close(2 * 2 * 32 * TOKEN_FLOPS / 4e12)
         assert value("run", "Restarts") == 1
         ((labels, _),) = rows("run", "Ranks running")
         assert (labels["running"], labels["world_size"]) == ("4", "4")

@@ -50,7 +50,7 @@ run = otel_train.instrument(
     run_id='a "b" c.d\\e',
     total_steps=50_000,
     start_step=first_step,
-    peak_flops=1e9,
+    peak_flops=1e12,
     layer_stats_every=5,
 )
 card = MadeUpCard(run, (10 + 10 * rank) * GIB, rank)

@@ -900,6 +900,31 @@ groups:
   - record: rank:train_gpu_throttled:active
     expr: |-
       max_over_time(train_gpu_throttled{reason!="power_cap"}[${trendSeconds}s]) == 1 unless ignoring (reason) rank:train_run_start_time_seconds:not_running
+  - record: rank:train_step_part_seconds:increase
+    expr: |-
+      sum without (sample) ((train_step_part_time_seconds_total{rank=~".{1,3}|.*00"}
+        or sum without (axis) (label_replace(train_wait_time_seconds_total{rank=~".{1,3}|.*00"}, "part", "wait_$1", "axis", "(.*)"))
+        or label_replace(train_device_starved_time_seconds_total{rank=~".{1,3}|.*00"}, "part", "starved", "", ""))
+      or label_replace(-((train_step_part_time_seconds_total{rank=~".{1,3}|.*00"} offset 120s
+        or sum without (axis) (label_replace(train_wait_time_seconds_total{rank=~".{1,3}|.*00"} offset 120s, "part", "wait_$1", "axis", "(.*)"))
+        or label_replace(train_device_starved_time_seconds_total{rank=~".{1,3}|.*00"} offset 120s, "part", "starved", "", "")) and ignoring (part) train_run_start_time_seconds{rank=~".{1,3}|.*00"} == train_run_start_time_seconds{rank=~".{1,3}|.*00"} offset 120s), "sample", "earlier", "", "")) > 0
+      and ignoring (part) (train_run_start_time_seconds{rank=~".{1,3}|.*00"} == train_run_start_time_seconds{rank=~".{1,3}|.*00"} offset 120s or train_run_start_time_seconds{rank=~".{1,3}|.*00"} and on (namespace, run_id${keepLabels}) run:train_run_start_time_seconds:latest > time() - 240)
+  - record: rank:train_step_part_seconds:mean
+    expr: |-
+      (rank:train_step_part_seconds:increase * ignoring (part) group_left () (train_step_duration_seconds{rank=~".{1,3}|.*00"} / sum without (part) (rank:train_step_part_seconds:increase))
+      or ignoring (part) (rank:train_step_part_seconds:mean and ignoring (part) train_run_start_time_seconds{rank=~".{1,3}|.*00"} == train_run_start_time_seconds{rank=~".{1,3}|.*00"} offset 120s)) unless ignoring (part) rank:train_run_start_time_seconds:not_running
+  - record: stage:train_ranks:with_budget
+    expr: |-
+      count by (namespace, run_id${keepLabels}, pp_rank) (group without (part) (rank:train_step_part_seconds:mean))
+  - record: stage:train_step_part_seconds:mean
+    expr: |-
+      sum by (namespace, run_id${keepLabels}, pp_rank, part) (rank:train_step_part_seconds:mean) / on (namespace, run_id${keepLabels}, pp_rank) group_left () stage:train_ranks:with_budget
+  - record: run:train_step_part_seconds:mean
+    expr: |-
+      sum by (namespace, run_id${keepLabels}, part) (stage:train_step_part_seconds:mean unless (stage:train_step_part_seconds:mean{part="ideal"} and on (namespace, run_id${keepLabels}) sum by (namespace, run_id${keepLabels}) (stage:train_ranks:with_budget) > count by (namespace, run_id${keepLabels}) (rank:train_step_part_seconds:mean{part="ideal"}))
+        or label_replace(label_replace((stage:train_step_part_seconds:mean{part="ideal"} and on (namespace, run_id${keepLabels}) sum by (namespace, run_id${keepLabels}) (stage:train_ranks:with_budget) > count by (namespace, run_id${keepLabels}) (rank:train_step_part_seconds:mean{part="ideal"})), "part", "compute", "", ""), "was", "ideal", "", ""))
+      / on (namespace, run_id${keepLabels}) group_left () count by (namespace, run_id${keepLabels}) (stage:train_ranks:with_budget)
+      and on (namespace, run_id${keepLabels}) run:train_ranks:complete unless on (namespace, run_id${keepLabels}) (rank:train_run_start_time_seconds:current{rank=~".{1,3}|.*00"} unless on (namespace, run_id${keepLabels}, pp_rank) stage:train_ranks:with_budget)
   - record: rank:train_incidents_total:nonzero
     expr: |-
       max by (namespace, run_id${keepLabels}, rank, host, node, pod, kind) ((train_incidents_total{kind=~"stall|slow_step|loss_spike", rank=~".{1,3}|.*00"} > 0 or train_incidents_total{kind=~"oom|nonfinite"} > 0 or last_over_time(train_incidents_total{kind="gpu_error"}[2m]) > 0) unless ignoring (kind) rank:train_run_start_time_seconds:replaced)

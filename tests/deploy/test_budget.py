@@ -57,6 +57,9 @@ def test_the_budget_is_that_of_the_latest_steps_whatever_comes_between_them(tmp_
     runs.start("slowed").wait(5).set(**SLOWED).wait(7)
     runs.shows(USUAL, 4)
     runs.shows(SLOWED_PARTS, 8, 10)
+    # While the mean step holds both kinds, a part that has not changed must not seem to.
+    unchanged = f'round(1000 * max({OF_RUN}{{run_id="slowed", part="ideal"}}))'
+    runs.answers.append((unchanged, 1000 * IDEAL, 6 * 60))
 
     for phase in ("eval", "checkpoint", "backward"):
         runs.start(phase).wait(3).set(held_in=phase).wait(6).set(held_in=None).wait(3)

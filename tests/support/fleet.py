@@ -12,6 +12,7 @@ GIB = 2**30
 TOKENS_PER_STEP = 16_384
 TOKEN_FLOPS = 48e9
 PEAK_FLOPS = 989e12
+WINDOW_SECONDS = 120
 REASONS = ("power_cap", "hw_slowdown", "sw_thermal", "hw_thermal", "power_brake")
 
 
@@ -82,6 +83,8 @@ class Rank:
     cpu_wait: float = 0.0
     parts: Counter = field(default_factory=Counter)
     waits: Counter = field(default_factory=Counter)
+    # Steps that ended lately: when, how many, and how long each took.
+    recent: list = field(default_factory=list)
     phases: dict = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
 
     @property
@@ -101,6 +104,7 @@ class Rank:
         steps = seconds / self.step_seconds
         if ended := int(self.steps + steps) - int(self.steps):
             self._spend(ended)
+            self.recent = [*self._ended_lately(now), (now, ended, self.step_seconds)]
         self.steps += steps
         self.skipped += steps * self.skipped_share
         self.nonfinite += steps * math.isnan(self.loss_factor)
@@ -113,6 +117,14 @@ class Rank:
         working = 1 - self.data_share - self.other_share
         shares = {"forward": 0.3 * working, "backward": 0.6 * working, "optimizer": 0.1 * working}
         return shares | {"data": self.data_share, "other": self.other_share}
+
+    def _ended_lately(self, now):
+        return [entry for entry in self.recent if entry[0] > now - WINDOW_SECONDS]
+
+    def _mean_step(self):
+        recent = self._ended_lately(self.published_at) or self.recent[-1:]
+        steps = sum(count for _, count, _ in recent)
+        return sum(n * each for _, n, each in recent) / steps if steps else self.step_seconds
 
     def _spend(self, steps):
         """Divide the time of steps that have ended. A part gets no more than is left."""
@@ -242,7 +254,7 @@ class Rank:
     def _from_steps(self, steps):
         rate = TOKENS_PER_STEP / self.step_seconds * self._wobble(0.01)
         return {
-            "step_seconds": self.step_seconds,
+            "step_seconds": self._mean_step(),
             "max_step_seconds": self.step_seconds * 1.1,
             "grad_norm": 0.8 * self._wobble(0.05),
             "grad_norm_max": 1.1,

@@ -234,3 +234,16 @@ def test_compiled_autograd():
     found, run = outcome(small_gpt, loop, "before", "aot_eager")
     assert found == expected
     assert (clean(run).steps, clean(run).tokens, clean(run).loss) == (5, 320, expected[1][-1])
+
+
+def test_no_activation_becomes_an_output_of_the_compiled_graph():
+    """One that did would be kept in memory, and a DTensor among them would fail the backward."""
+    model, outputs = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))), []
+
+    def backend(graph, _):
+        outputs.extend(list(graph.graph.nodes)[-1].args[0])
+        return graph
+
+    with otel_train.instrument(model):
+        torch.compile(model, backend=backend, fullgraph=True)(torch.ones(2, 4)).sum().backward()
+    assert len(outputs) == 1

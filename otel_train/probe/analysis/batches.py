@@ -9,6 +9,7 @@ from itertools import islice, repeat
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from otel_train.core.patches import Args, Kwargs
@@ -26,11 +27,18 @@ _CODE = (type, nn.Module, FunctionType, MethodType, ModuleType)
 class Blank:
     """A tensor's shape without the tensor, which would keep its autograd graph alive."""
 
-    def __init__(self, like: Tensor) -> None:
-        self.shape = tuple(like.shape)
-        self.dtype = like.dtype
-        self.device = like.device
-        self.requires_grad = like.requires_grad
+    def __init__(
+        self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, requires_grad: bool
+    ) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        self.device = device
+        self.requires_grad = requires_grad
+
+
+def blank_of(like: Tensor) -> Blank:
+    """Dynamo keeps a constructor's arguments, so a tensor there would become a graph's output."""
+    return Blank(tuple(like.shape), like.dtype, like.device, like.requires_grad)
 
 
 class Opaque:
@@ -45,7 +53,7 @@ def is_integral(value: Shaped) -> bool:
 
 
 def without_floats(tensor: Shaped) -> Shaped:
-    return Blank(tensor) if isinstance(tensor, Tensor) and not is_integral(tensor) else tensor
+    return blank_of(tensor) if isinstance(tensor, Tensor) and not is_integral(tensor) else tensor
 
 
 def is_block_mask(value: object) -> bool:
@@ -56,7 +64,7 @@ def traceable(value: Any, nested: bool = False) -> Any:
     """An argument as a traced hook may keep it."""
     if isinstance(value, Tensor):
         if value.dtype.is_floating_point or value.dtype.is_complex:
-            return Blank(value)
+            return blank_of(value)
         return value
     if value is None or isinstance(value, bool) or is_block_mask(value):
         return value

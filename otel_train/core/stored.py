@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 _Record = TypeVar("_Record", bound="Stored")
 _Reader = Callable[[Any], Any]  # raises TypeError for a value of another type
+_PLAIN_TYPES: dict[Any, set[type]] = {float: {float, int}, int: {int}}  # which need no reader
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -88,7 +89,7 @@ def _reader(hint: Any) -> _Reader:
     if origin is not None:
         read = _reader(arguments[0])
         # A profile has hundreds of numbers, and a job may have thousands of profiles.
-        plain: set[type] = {float, int} if arguments[0] is float else {int} & {arguments[0]}
+        plain = _PLAIN_TYPES.get(arguments[0], set())
         return lambda value: (
             value if plain.issuperset(map(type, _checked(value, list))) else list(map(read, value))
         )

@@ -163,8 +163,8 @@ class Recorder:
         return captured or []
 
     def _pause_polls(self, is_paused: bool) -> None:
-        if self.device_clock is not None and self.device_clock.polls is not None:
-            self.device_clock.polls.pause(is_paused)
+        if self.device_clock is not None:
+            self.device_clock.pause_polls(is_paused)
 
     def stage(self, value: Any) -> Scalar:
         """A number, or a one-element tensor's value, without waiting for any device."""

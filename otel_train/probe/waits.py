@@ -15,6 +15,7 @@ from otel_train.probe.analysis.layout import meshes
 from otel_train.probe.analysis.layout.discovery import Discovery
 from otel_train.probe.analysis.layout.group_axes import ALONE, Known
 from otel_train.probe.compat import private
+from otel_train.probe.device.backend import DEFAULT_STREAM
 from otel_train.probe.patching import Patcher
 from otel_train.probe.recorder import Recorder
 from otel_train.probe.step_clock import StepClock
@@ -23,7 +24,6 @@ Begun = tuple[Time | None] | None
 # Of a stream: how many collectives have been queued on it, and the axis of the last.
 Queued = tuple[int, str | None]
 
-DEFAULT_STREAM = 0  # its id
 NONE_QUEUED: Queued = 0, None
 
 _runs = itertools.count()

@@ -23,13 +23,15 @@ from otel_train.probe.analysis import structure
 from otel_train.probe.analysis.layout import meshes
 from otel_train.probe.analysis.layout.given import read_parallel
 from otel_train.probe.compat import private
+from otel_train.probe.device.backend import DEFAULT_STREAM
 from otel_train.probe.device.stream_polls import StreamPolls
 from otel_train.probe.probe import Probe
 from otel_train.probe.values import Values
-from otel_train.probe.waits import DEFAULT_STREAM
 from otel_train.runtime import patches
 
 _LAST_VALUES_SECONDS = 1.0
+# Fewer steps on another stream may only warm up a CUDA graph.
+_WARM_UP_STEPS = 12
 _NOT_POLLED = "No starved time: only the default stream of a single device can be polled safely."
 
 
@@ -211,8 +213,9 @@ class Session:
         if (clock := self.probe.recorder.device_clock) is not None:
             self._polls = clock.polls
             if clock.stream_id != DEFAULT_STREAM or self.facts.current.device_count > 1:
-                self._faults.unknown("starved", _NOT_POLLED, expected=True)
                 self._polls = None
+                if self.probe.clock.updates >= _WARM_UP_STEPS:
+                    self._faults.unknown("starved", _NOT_POLLED, expected=True)
         return self._polls
 
     def awaits_values(self) -> bool:

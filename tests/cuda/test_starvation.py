@@ -106,9 +106,9 @@ def test_on_another_stream_the_starved_time_is_absent_and_the_run_says_why(capfd
     model = Net(after_layer=lambda: gpu_work(0.01)).cuda()
     optimizer = sgd(model)
     with torch.cuda.stream(torch.cuda.Stream()), otel_train.instrument(model) as run:
-        for _ in range(4):
+        for _ in range(12):
             model(ids()).sum().backward()
             optimizer.step()
         now = settled(run)
-    assert (now.starved_seconds, sum(now.part_seconds.values()) > 0.08) == (None, True)
+    assert (now.starved_seconds, sum(now.part_seconds.values()) > 0.3) == (None, True)
     assert "No starved time: only the default stream" in capfd.readouterr().err

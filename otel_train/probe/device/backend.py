@@ -11,6 +11,7 @@ import torch
 from otel_train.probe.compat import private
 
 DEVICE_TYPES = ("cuda", "xpu")
+DEFAULT_STREAM = 0  # its id
 
 
 class Device:

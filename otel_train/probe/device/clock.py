@@ -14,7 +14,7 @@ import torch
 from otel_train.core.events import DeviceMark, Time
 from otel_train.core.interruptions import pass_on_interruption, tolerating
 from otel_train.core.threads import Doorbell, start_thread
-from otel_train.probe.device.backend import Device
+from otel_train.probe.device.backend import DEFAULT_STREAM, Device
 from otel_train.probe.device.stream_polls import StreamPolls
 from otel_train.probe.device.timing_events import RuntimeEvents, TimingEvents, TorchEvents
 from otel_train.probe.device.usual_waits import UsualWaits
@@ -49,7 +49,7 @@ class DeviceClock:
         self._anchor: DeviceMark | None = None
         self._time = 0.0  # of the last mark that the device is known to have passed
         self._behind_at = 0.0  # when the device was last seen to be short of the marks now due
-        self._is_capturing = self._has_stopped = False
+        self._is_capturing = self._is_in_capture = self._has_stopped = False
         self._lock = threading.RLock()
         self._asked, self._answered = Doorbell(), Doorbell()
         self._events: TimingEvents = TorchEvents(device.place)
@@ -64,6 +64,13 @@ class DeviceClock:
         """Put later marks on the calling thread's current stream."""
         if (stream_id := self.device.current_stream()[0]) != self.stream_id:
             self.stream_id, self._stream = stream_id, self._events.current_stream()
+            self.pause_polls(self._is_in_capture)
+
+    def pause_polls(self, is_in_capture: bool) -> None:
+        """They also pause while training is on a stream that they do not see."""
+        self._is_in_capture = is_in_capture
+        if self.polls is not None:
+            self.polls.pause(is_in_capture or self.stream_id != DEFAULT_STREAM)
 
     def start_polls(self) -> None:
         """Raises OSError, with the reason, where the device cannot be polled."""
@@ -71,6 +78,7 @@ class DeviceClock:
             raise OSError("it takes an NVIDIA card, and a torch that shares its CUDA runtime")
         if self.polls is None and not self._has_stopped:
             self.polls = StreamPolls(self._events)
+            self.pause_polls(self._is_in_capture)
 
     def mark(self, *, may_be_capturing: bool = True) -> Time:
         """The host's time if the device cannot be marked.

@@ -16,7 +16,8 @@ from otel_train.core.interruptions import pass_on_interruption
 from otel_train.core.users import Users
 from otel_train.probe.analysis.layout.group_axes import ALONE, UNKNOWN
 from otel_train.probe.compat.private import graph_task_id
-from otel_train.probe.waits import DEFAULT_STREAM, NONE_QUEUED, Waits
+from otel_train.probe.device.backend import DEFAULT_STREAM
+from otel_train.probe.waits import NONE_QUEUED, Waits
 
 
 def launching(original: Any, runs: Users[Waits], *, is_all_to_all: bool) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from otel_train.core.patches import Args, Kwargs
-from otel_train.probe.analysis.batches import Blank, map_tensors
+from otel_train.probe.analysis.batches import blank_of, map_tensors
 from otel_train.probe.compat import private
 
 _FLEX = ("flex_attention", private.FLEX_WRAPPER)
@@ -33,4 +33,4 @@ class Region(NamedTuple):
         return module == "torch.nn.attention.flex_attention" and self.function.__name__ in _FLEX
 
     def without_data(self) -> Region:
-        return Region(self.function, *map_tensors((self.args, self.kwargs), Blank))
+        return Region(self.function, *map_tensors((self.args, self.kwargs), blank_of))

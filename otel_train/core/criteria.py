@@ -211,10 +211,8 @@ def straggler(loads: Mapping[int, Load]) -> tuple[int, float] | None:
 
 # When a job has changed its work on purpose.
 
-_SAME_LOAD_SHARE = 0.05
 
-
-def is_same_load(one: Mapping[str, float], other: Mapping[str, float]) -> bool:
+def is_same_load(one: Mapping[str, float], other: Mapping[str, float], share: float = 0.05) -> bool:
     """By the figures that both have, such as the tokens of a step and the length of its rows."""
     shared = one.keys() & other.keys()
-    return all(math.isclose(one[name], other[name], rel_tol=_SAME_LOAD_SHARE) for name in shared)
+    return all(math.isclose(one[name], other[name], rel_tol=share) for name in shared)

@@ -39,6 +39,7 @@ class Span(NamedTuple):
     part_seconds: Mapping[str, float]
     # What a script changes on purpose: the `flops`, `tokens`, `samples`, `rows` and `length`.
     load: Mapping[str, float]
+    variance: float  # of the step time, between steps that are close together
 
     @property
     def step_seconds(self) -> float:
@@ -53,6 +54,7 @@ class Course(Stored):
     steps: Sequence[int] = ()
     part_seconds: Mapping[str, Sequence[float]] = field(default_factory=dict)
     load: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    variances: Sequence[float] = ()
 
     @classmethod
     def of(cls, spans: Sequence[Span]) -> Course:
@@ -65,6 +67,7 @@ class Course(Stored):
             steps=[span.steps for span in spans],
             part_seconds=columns([span.part_seconds for span in spans]),
             load=columns([span.load for span in spans]),
+            variances=[float(f"{span.variance:.2g}") for span in spans],
         )
 
     def spans(self, first_step: float = -math.inf, end_step: float = math.inf) -> list[Span]:
@@ -73,9 +76,10 @@ class Course(Stored):
         def row(columns: Mapping[str, Sequence[float]], index: int) -> dict[str, float]:
             return {name: values[index] for name, values in columns.items() if values[index]}
 
+        figures = zip(self.first_steps, self.steps, self.variances, strict=True)
         return [
-            Span(first, steps, row(self.part_seconds, index), row(self.load, index))
-            for index, (first, steps) in enumerate(zip(self.first_steps, self.steps, strict=True))
+            Span(first, steps, row(self.part_seconds, index), row(self.load, index), variance)
+            for index, (first, steps, variance) in enumerate(figures)
             if first_step <= first + steps // 2 < end_step
         ]
 
@@ -105,6 +109,7 @@ class Profile(Stored):
     busy_outside_graphs_seconds: float | None = None
     tokens: float = 0.0
     padding_tokens: float = 0.0
+    document_tokens: float = 0.0  # the sum of each step's mean length of a document
     samples: float = 0.0
     flops: float = 0.0
     reductions: int = 0

@@ -229,6 +229,33 @@ def test_a_slowdown_that_lasts_or_creeps_is_found_and_a_planned_one_is_not(chang
     assert not any("network" in json.dumps(finding) for finding in findings)
 
 
+def test_a_slowdown_is_found_among_batches_of_uneven_size():
+    def change(rank, step):
+        return random_work("tokens", 1000)(rank, step) | {"wait_tp": 0.3 * (step > 1000)}
+
+    assert "slowdown" in [kind for kind, _, _ in named(job(change, steps=2000, ranks=8))]
+
+
+@pytest.mark.parametrize("figure", ["tokens", "document_tokens", "gc", "data"])
+def test_no_rank_is_blamed_for_what_the_kept_steps_happen_to_hold(figure):
+    def pause(rank, step):
+        return {figure: random.Random(rank * 10_000 + step).random()}
+
+    change = pause if figure in ("gc", "data") else random_work(figure, 1000)
+    [(kind, _, _)] = named(job(change, steps=1000, ranks=16))
+    assert kind == {"tokens": "uneven_tokens", "document_tokens": "uneven_documents"}.get(
+        figure, figure
+    )
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_steps_that_vary_at_random_are_no_slowdown(seed):
+    def change(_, step):
+        return {"compute": random.Random(seed * 1000 + step).uniform(0.5, 1.5)}
+
+    assert [kind for kind, _, _ in named(job(change, ranks=1, steps=200))] == ["nothing"]
+
+
 def test_the_step_of_a_slowdown_is_placed_within_its_span():
     findings = account(job(from_step(1500, {"compute": 1.2}), steps=4000, ranks=2))["findings"]
     step = int(findings[0]["sentence"].split()[3].replace(",", ""))

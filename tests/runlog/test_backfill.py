@@ -75,7 +75,7 @@ def test_every_graph_of_the_run_board_has_data_and_the_runs_have_their_ends(prom
     graphs = (p for p in BOARDS["run"]["panels"] if p["type"] == "timeseries")
     noted = (p for p in graphs if p["fieldConfig"]["defaults"]["noValue"] not in absent)
     assert values(prometheus, "run", "Rewards", "timeseries")
-    for panel in noted:
+    for panel in (p for p in noted if p["title"] != "The budget of a step"):  # the report has it
         for target in panel["targets"]:
             assert ask(prometheus, target, RUN, end=MOMENT), panel["title"]
     shares = values(prometheus, "run", "Where the time goes", "timeseries")

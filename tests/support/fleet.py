@@ -92,7 +92,7 @@ class Rank:
         return self.started + sum(self.phases.values())
 
     def advance(self, now):
-        seconds = now - self.published_at
+        seconds = round(now - self.published_at, 6)
         if self.state != "running" or self.frozen or seconds <= 0:
             return
         self.cpu_wait += seconds * self.cpu_wait_share

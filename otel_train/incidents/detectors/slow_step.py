@@ -21,6 +21,8 @@ RISE_FACTOR = 1.5
 # A rise has stayed once it has lasted both of these.
 RISE_STEPS = 20
 RISE_SECONDS = 5.0
+# A rise is planned if the work has changed by this share. Batches that vary may differ by less.
+_PLANNED_SHARE = 0.2
 _FIRST_STEPS = 5
 _MEDIAN_STEPS = 15
 # The median is taken anew after both of these.
@@ -95,7 +97,7 @@ class SlowSteps(Detector):
         steps, seconds = step.number - first.number, step.ended_at - first.ended_at
         if steps >= RISE_STEPS and seconds >= RISE_SECONDS:
             slow = [later for later in self._recent if later.number >= first.number]
-            if is_same_load(mean_load(self._usual), mean_load(slow)):  # or it is planned
+            if is_same_load(mean_load(self._usual), mean_load(slow), _PLANNED_SHARE):
                 self._unexplained.append(Slowdown(list(self._usual), first, slow, is_lasting=True))
             self._usual.clear()
             self._usual.append(middle)

@@ -31,7 +31,7 @@ class StepSums:
         self._busy: float | None = 0.0
         self._outside_graphs: float | None = None
         self._tokens = self._padding = self._samples = self._flops = self._gc_seconds = 0.0
-        self._reductions = 0
+        self._reductions, self._document_tokens = 0, 0.0
         self._kept: list[tuple[int, int, int, dict[str, float]]] = []  # a heap, by lot
 
     def add(self, step: StepRecord, gc_seconds: float = 0.0) -> None:
@@ -52,6 +52,7 @@ class StepSums:
         if step.tokens:
             self._tokens += step.tokens
             self._padding += step.padding_tokens or 0.0
+        self._document_tokens += step.document_tokens or 0.0
         self._samples += step.samples or 0.0
         self._flops += step.flops or 0.0
         self._reductions += step.reductions
@@ -88,6 +89,7 @@ class StepSums:
             busy_outside_graphs_seconds=self._outside_graphs,
             tokens=self._tokens,
             padding_tokens=self._padding,
+            document_tokens=self._document_tokens,
             samples=self._samples,
             flops=self._flops,
             reductions=self._reductions,

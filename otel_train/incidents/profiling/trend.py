@@ -57,6 +57,7 @@ class Trend:
             steps=one.steps + other.steps,
             part_seconds=_mix(one.part_seconds, other.part_seconds, weight),
             load=_mix(one.load, other.load, weight),
+            variance=one.variance * (1 - weight) + other.variance * weight,
         )
         self._spans[index : index + 2] = [joined]
 
@@ -86,7 +87,9 @@ def _span(first: StepRecord, steps: int, block: list[StepRecord]) -> Span:
     """The slowest step is left out, since one pause is no trend."""
     block = sorted(block, key=lambda step: step.step_seconds or 0.0)[:-1]
     parts, load = _mean([step.parts for step in block]), mean_load(block)
-    return Span(first_step=first.global_step, steps=steps, part_seconds=parts, load=load)
+    mean = sum(parts.values())
+    variance = sum(((step.step_seconds or 0.0) - mean) ** 2 for step in block) / len(block)
+    return Span(first.global_step, steps, parts, load, variance)
 
 
 def _mix(one: Mapping[str, float], other: Mapping[str, float], weight: float) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -61,4 +62,4 @@ def budget_of(ranks: Sequence[RankState]) -> Budget | None:
     if imbalance is not None:
         parts |= {"imbalance": imbalance.seconds, **imbalance.other_waits}
     ordered = {part: parts[part] for part in PARTS if part in parts}
-    return Budget(paces, ordered, imbalance) if sum(ordered.values()) > 0 else None
+    return Budget(paces, ordered, imbalance) if 0 < sum(ordered.values()) < math.inf else None

@@ -131,35 +131,36 @@ class _Lateness:
         """`missed` is the imbalance that the kept steps do not show."""
         causes = {"stage": self._stage()}
         for name in ("gc", "data"):
-            table = self._steps.table(name)
+            table, means = self._steps.table(name), self._means_of(name)
             least = list(map(min, zip(*table, strict=True)))
-            rare = self._rare(name, table) if missed else 0.0
-            seconds = self._take_out([list(map(sub, row, least)) for row in table])
-            causes[name] = Cause(seconds + min(rare, missed))
-            missed -= min(rare, missed)
+            unkept = sum(
+                max(mean - fmean(row), 0.0) for mean, row in zip(means, table, strict=True)
+            )
+            seconds = self._take_out([list(map(sub, row, least)) for row in table], means)
+            causes[name] = Cause(seconds + min(unkept, missed))
+            missed -= min(unkept, missed)
         causes |= {name: self._work(name) for name in ("tokens", "document_tokens")}
         causes["worker"] = self._worker()
         left = self._slowest - fmean(map(fmean, self._busy))
         causes["unexplained"] = Cause(left + (0.0 if causes["worker"].paces else missed))
         return {name: cause for name, cause in causes.items() if cause.seconds > 0}
 
-    def _rare(self, name: str, table: Table) -> float:
-        """The ranks' time in it that the kept steps have missed."""
-        totals = (
-            pace.profile.gc_seconds / pace.steps if name == "gc" else pace.parts.get(name, 0.0)
-            for pace in self._paces
-        )
-        return sum(max(own - fmean(row), 0.0) for own, row in zip(totals, table, strict=True))
+    def _means_of(self, figure: str) -> list[float]:
+        """Each rank's, over all of its steps."""
+        if figure == "data":
+            return [pace.parts.get("data", 0.0) for pace in self._paces]
+        total = "gc_seconds" if figure == "gc" else figure
+        return [getattr(pace.profile, total) / pace.steps for pace in self._paces]
 
-    def _take_out(self, table: Table) -> float:
-        """Gives what that saves."""
+    def _take_out(self, table: Table, means: Sequence[float]) -> float:
+        """Gives what that saves. `means` are over all steps, which a few do not stand for."""
         self._busy = [list(map(sub, a, b)) for a, b in zip(self._busy, table, strict=True)]
-        self._means = list(map(sub, self._means, map(fmean, table)))
+        self._means = list(map(sub, self._means, means))
         before, self._slowest = self._slowest, _slowest(self._busy)
         return before - self._slowest
 
     def _shift(self, offsets: Sequence[float]) -> float:
-        return self._take_out([[offset] * len(self._steps.common) for offset in offsets])
+        return self._take_out([[offset] * len(self._steps.common) for offset in offsets], offsets)
 
     def _stage(self) -> Cause:
         """A stage goes by its faster ranks, so that one bad worker does not make it heavy."""
@@ -196,7 +197,10 @@ class _Lateness:
             return Cause(0.0)
         fitted = dict(zip(known, ([slope * n for n in row] for row in work), strict=True))
         none, excess = [0.0] * len(means), _slowest(work)
-        seconds = self._take_out([fitted.get(index, none) for index in range(len(table))])
+        overall = self._means_of(figure)
+        usual = fmean(overall[index] for index in known) or math.inf
+        lags = [slope * (mean / usual - 1) if mean else 0.0 for mean in overall]
+        seconds = self._take_out([fitted.get(index, none) for index in range(len(table))], lags)
         laden = (i for i, row in zip(known, work, strict=True) if median_low(row) > excess / 2)
         return Cause(
             seconds, [self._paces[i] for i in laden] if varying is work else (), 1 + excess

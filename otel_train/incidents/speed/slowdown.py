@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from statistics import fmean, median
@@ -20,6 +21,8 @@ from otel_train.incidents.speed.pricing import priced
 
 # Under a tenth, so that a rise of a tenth is found through the noise.
 _RISE = 0.08
+# In standard errors. Many pairs of stretches are tried, so three would not do.
+_SURE = 6.0
 # Each of the two stretches that are compared must have this many steps and seconds.
 _STEPS, _SECONDS = 24, 1.5
 # The later one must also last for a minute, or for this share of the run.
@@ -56,21 +59,34 @@ def _middle(spans: Sequence[Span]) -> float:
     return next(s for s, end in zip(ordered, ends, strict=True) if 2 * end >= ends[-1]).step_seconds
 
 
+def _doubt(*stretches: Sequence[Span]) -> float:
+    """By how much their step times may differ by chance."""
+    variances = (
+        sum(span.variance * span.steps for span in spans) / sum(span.steps for span in spans) ** 2
+        for spans in stretches
+    )
+    return _SURE * math.sqrt(sum(variances))
+
+
 def _rise(trend: Sequence[Span]) -> _Rise | None:
-    """Only steps with the work of the latest ones are compared."""
+    """Where batches vary, it takes more of the latest steps for their mean work to be the usual."""
     lasting = max(min(_LASTING_SHARE * _duration(trend), _LASTING_SECONDS), _SECONDS)
-    tails = (trend[start:] for start in reversed(range(len(trend))))
-    if (after := next((tail for tail in tails if _is_enough(tail, lasting)), None)) is None:
-        return None
+    tails = (trend[start:] for start in reversed(range(1, len(trend))))
+    rises = (_rise_to(tail, trend) for tail in tails if _is_enough(tail, lasting))
+    return next(filter(None, rises), None)
+
+
+def _rise_to(after: Sequence[Span], trend: Sequence[Span]) -> _Rise | None:
+    """Only steps with the same work are compared."""
     load = _mean_of(after, "load")
     alike = [span for span in trend[: -len(after)] if is_same_load(span.load, load)]
     heads = [alike[:end] for end in range(1, len(alike) + 1) if _is_enough(alike[:end])]
     if not heads:
         return None
-    before = min(heads, key=_middle)
+    before = min(heads, key=lambda head: _middle(head) + _doubt(head, after))
     usual, growth = _middle(before), _middle(after) - _middle(before)
     more_work = [load.get(name, 0.0) / was - 1 for name, was in _mean_of(before, "load").items()]
-    if growth < usual * (_RISE + max([0.0, *more_work])):
+    if growth < max(usual * (_RISE + max([0.0, *more_work])), _doubt(before, after)):
         return None
     risen = [(span, (span.step_seconds - usual) / growth) for span in (*alike, *after)]
     if min(level for _, level in risen[-len(after) :]) < 0.5:
@@ -110,7 +126,9 @@ def in_this_start(budget: Budget, run: RunState) -> Iterator[Finding]:
         return
     sides = {p: (_within(p, rise.before), _within(p, rise.after)) for p in budget.paces}
     sides = {pace: spans for pace, spans in sides.items() if all(spans)}
-    if not all(is_same_load(*(_mean_of(s, "load") for s in spans)) for spans in sides.values()):
+    everyones = ([span for spans in sides.values() for span in spans[side]] for side in (0, 1))
+    before, after = (_mean_of(spans, "load") for spans in everyones)
+    if not is_same_load(before, after):
         return
     changes = {
         pace: _changes(*(_mean_of(s, "part_seconds") for s in spans))

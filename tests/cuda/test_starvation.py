@@ -45,7 +45,7 @@ CASES = {
     "item": (item, "sync", "mostly after the `.item()` in `item`"),
     "branch": (branch, "sync", "mostly after what seems to be a sync in `branch`"),
     "copy": (copy, "blocking_copy", "mostly after the blocking copy in `copy`"),
-    "launch": (launch, "starved", "which launches too slowly"),
+    "launch": (launch, "starved", "Work is launched too slowly"),
 }
 
 

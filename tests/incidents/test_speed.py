@@ -40,7 +40,7 @@ def job(change=lambda rank, step: {}, ranks=4, steps=400, stages=1, hosts=1, inf
     states = []
     for rank, (sums, trend) in enumerate(kept):
         labels = {"rank": rank, "host": f"n{rank % hosts}", "pp_rank": rank * stages // ranks}
-        own = {"world_size": ranks, **dict(info)}
+        own = {"world_size": ranks, "device": "cpu", **dict(info)}
         labels, own = ({k: str(v) for k, v in one.items()} for one in (labels, own))
         whole = sums.profile(has_peers=True).revised(course=trend.course(), **profile)
         stored = Profile.from_json(json.loads(json.dumps(whole.to_json())))
@@ -76,6 +76,10 @@ CAUSES = {
     "one bad worker": (
         lambda rank, step: {"compute": 1.3} if rank == 2 else {},
         [("straggler", [2], near(0.3 / 1.35))],
+    ),
+    "a worker that is slow now and then": (
+        lambda rank, step: {"compute": 2} if rank == 2 and step % 3 == 0 else {},
+        [("straggler", [2], near(0.33 / 1.38))],
     ),
     "a bad node": (
         lambda rank, step: {"compute": 1.3} if rank >= 2 else {},

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from otel_train.core.criteria import STEPS_TO_JUDGE
+from otel_train.core.criteria import STEPS_TO_JUDGE, is_on_cpu
 from otel_train.incidents import stragglers
 from otel_train.incidents.finding import Finding, Section
 from otel_train.incidents.run_state import RunState
@@ -21,8 +21,8 @@ _CHECKS = (
     slowdown.in_this_start,
     slowdown.across_a_restart,
 )
-# Ranks that are short of cores are late at random, and keep their collectives waiting.
-_FROM_CROWDING = ("straggler", "moving_pauses", "waiting")
+# Ranks that are short of cores are late at random.
+_FROM_CROWDING = ("straggler", "moving_pauses")
 
 
 def find(run: RunState) -> Iterator[Finding]:
@@ -58,7 +58,10 @@ def find(run: RunState) -> Iterator[Finding]:
 def _follows_from(crowding: Finding, finding: Finding) -> bool:
     is_smaller = (finding.cost or 0.0) <= (crowding.cost or 0.0)
     is_among = set(finding.ranks) <= set(crowding.ranks)
-    return finding.kind in _FROM_CROWDING and is_smaller and is_among
+    # On a CPU the collectives need those cores too.
+    on_cpu = crowding.origin is not None and is_on_cpu(crowding.origin.snapshot)
+    follows = finding.kind in _FROM_CROWDING or (finding.kind == "waiting" and on_cpu)
+    return follows and is_smaller and is_among
 
 
 def _too_few_steps(run: RunState) -> Finding | None:

@@ -131,10 +131,11 @@ class Tally:
         elif not look.was_starved:
             self._last_wait = None
 
-    def _acts_like_sync(self, place: Frame) -> bool:
+    def _is_sync(self, place: Frame, look: Look) -> bool:
         """A launch blocks only now and then. A sleep goes on once the device has run dry."""
         blocks = self._blocked[place] >= 2 / 3 * self._busy_at[place]
-        return blocks and self._blocked_while_idle[place] < self._starved_after[place] / 2
+        ends = self._blocked_while_idle[place] < self._starved_after[place] / 2
+        return look.is_known_sync or (blocks and (ends or look.call in _COPIES))
 
     def syncs(self) -> list[Sync]:
         found = [
@@ -146,8 +147,7 @@ class Tally:
                 blocked_share=round(blocked / self._looks, 3),
             )
             for place, look in self._waits.items()
-            if (blocked := self._blocked[place]) >= _LEAST_LOOKS
-            and (look.is_known_sync or self._acts_like_sync(place) or look.call)
+            if (blocked := self._blocked[place]) >= _LEAST_LOOKS and self._is_sync(place, look)
         ]
         return sorted(found, key=lambda sync: (-sync.share, -sync.blocked_share))[:3]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from otel_train.core import formats
+from otel_train.core.criteria import is_on_cpu
 from otel_train.core.profile import CpuUse
 from otel_train.incidents.finding import Finding
 from otel_train.incidents.run_state import RunState
@@ -28,9 +29,7 @@ def _share(pace: Pace) -> float:
     """On a GPU it costs only what the device loses."""
     if (use := pace.profile.cpu) is None or use.step_seconds <= 0:
         return 0.0
-    if pace.rank.snapshot.info.get("device", "cpu") == "cpu":
-        return _held_back(use)
-    return min(_held_back(use), pace.share("starved", "data"))
+    return min(_held_back(use), _host_bound(pace))
 
 
 def find(budget: Budget, run: RunState) -> Iterator[Finding]:
@@ -72,5 +71,4 @@ def find(budget: Budget, run: RunState) -> Iterator[Finding]:
 
 def _host_bound(pace: Pace) -> float:
     """The share of the step that the host sets the pace of."""
-    on_cpu = pace.rank.snapshot.info.get("device", "cpu") == "cpu"
-    return 1 - pace.share("ideal") if on_cpu else pace.share("starved", "data")
+    return 1.0 if is_on_cpu(pace.rank.snapshot) else pace.share("starved", "data")

@@ -15,6 +15,14 @@ from otel_train.incidents.speed.budget import Budget
 from otel_train.incidents.speed.pace import Pace
 from otel_train.incidents.speed.pricing import WORTH_NAMING, Worst, with_lines, worst_by
 
+_SYNC_ADVICE = (
+    "That sync empties the GPU's queue, so the host's work after it is not hidden. Keep the value "
+    "on the GPU, or read it less often or a step later."
+)
+_LAUNCH_ADVICE = (
+    "Use torch.compile, CUDA graphs or a larger micro-batch, so that each launch does more."
+)
+_LINE_ADVICE = "Make that line cheaper, or move its work to another thread or process."
 _COPY_ADVICE = (
     "Copy from pinned memory, as a DataLoader with pin_memory=True gives, and pass "
     "non_blocking=True. Make constant tensors on the GPU once, before the loop."
@@ -116,34 +124,24 @@ def _starved(budget: Budget, run: RunState) -> Iterator[Finding]:
     worst = worst_by(lambda pace: _unnamed(pace, "starved"), budget.paces, run)
     if worst.share < WORTH_NAMING:
         return
-    profile = worst.pace.profile
     where = f" of {words.uncapitalised(worst.who)}" if run.world_size > 1 else ""
     gpus = worst.verb(f"GPU{where} waits", f"GPUs{where} wait")
-    sentence = f"The {gpus} for the host for {worst.amount}"
+    waits = f"{gpus} for the host for {worst.amount}"
+    profile = worst.pace.profile
     syncs = [s for s in profile.syncs if s.share >= 0.1 and s.blocked_share >= 0.02]
-    blocked, lines = sum(s.blocked_share for s in syncs), profile.lines.get("starved")
-    if syncs and blocked >= min(worst.share / 2, WORTH_NAMING):
-        first, *more = syncs
-        sentence += f", {'mostly' if first.share >= 0.5 else 'in part'} after {_at(first)}."
-        advice = (
-            "That sync empties the GPU's queue, so the host's work after it is not hidden. Keep "
-            "the value on the GPU, or read it less often or a step later."
+    lines = profile.lines.get("starved")
+    if sum(s.blocked_share for s in syncs) >= min(worst.share, WORTH_NAMING) / 2:
+        first, syncs = syncs[0], syncs[1:]
+        sentence = (
+            f"The {waits}, {'mostly' if first.share >= 0.5 else 'in part'} after {_at(first)}."
         )
-        finding = worst.finding(
-            "blocking_copy" if first.is_copy else "sync",
-            sentence,
-            _COPY_ADVICE if first.is_copy else advice,
-        )
-        details = tuple(f"{s.share:.0%} of it comes after {_at(s)}." for s in more)
-        finding = replace(finding, place=first.frame, details=details)
+        kind, advice = ("blocking_copy", _COPY_ADVICE) if first.is_copy else ("sync", _SYNC_ADVICE)
+        finding = replace(worst.finding(kind, sentence, advice), place=first.frame)
     else:
-        advice = (
-            "Use torch.compile, CUDA graphs or a larger micro-batch, so that each launch does more."
-        )
-        if lines and lines[0].share >= 0.5:
-            advice = "Make that line cheaper, or move its work to another thread or process."
-        finding = worst.finding("starved", f"{sentence}, which launches too slowly.", advice)
-    yield with_lines(finding, lines)
+        advice = _LINE_ADVICE if lines and lines[0].share >= 0.5 else _LAUNCH_ADVICE
+        finding = worst.finding("starved", f"Work is launched too slowly. The {waits}.", advice)
+    details = tuple(f"{s.share:.0%} of it comes after {_at(s)}." for s in syncs)
+    yield with_lines(replace(finding, details=details), lines)
 
 
 def _other(budget: Budget, run: RunState) -> Iterator[Finding]:

@@ -217,11 +217,15 @@ class _Lateness:
         worst = max(loads, key=self._means.__getitem__)
         if (found := criteria.straggler({i: loads[i] for i in (*peers, worst)})) is None:
             return Cause(0.0)
-        usual_steps = map(median, zip(*(self._busy[index] for index in peers), strict=True))
+        usual_steps = list(map(median, zip(*(self._busy[index] for index in peers), strict=True)))
         doubt = pstdev(map(sub, self._busy[worst], usual_steps)) / math.sqrt(loads[worst].steps)
         if (excess := found[1]) < _SURE * doubt:
             return Cause(0.0)
         lags = [busy - usual if busy - usual >= 0.6 * excess else 0.0 for busy in self._means]
         slow = sorted((i for i, lag in enumerate(lags) if lag), key=lambda index: -lags[index])
-        self._shift(lags)
+        none = [0.0] * len(usual_steps)
+        own = zip(lags, self._busy, strict=True)
+        self._take_out(
+            [list(map(sub, row, usual_steps)) if lag else none for lag, row in own], lags
+        )
         return Cause(max(lags), [self._paces[index] for index in slow])

@@ -19,7 +19,7 @@ _PHASES = ("forward", "backward", "optimizer", "other")
 _ERROR = 0.006
 _LEAST_POLLS, _LEAST_STEPS = 400, 4
 _CARRIED_POLLS = 50  # into the next round
-_POLLS_IN_A_STEP = 400
+_POLLS_IN_A_STEP = 200
 _LEAST_GAP_SECONDS = 0.001
 # Older polls fade once there are this many, which is also the most that a round takes.
 _MOST_POLLS = 6000

@@ -148,8 +148,19 @@ def test_a_rise_by_half_that_stays_is_given_from_its_first_step(factor, steps, f
 )
 def test_a_slow_step_has_its_cause(figures, words):
     bench = after(SlowSteps, 29, tokens=100).train(records=[MemoryRecord(29.5, alloc_retries=0)])
-    bench.train(5, **{"tokens": 100, **figures}).train().train()
+    bench.train(5, **{"tokens": 100, **figures}).train(tokens=100).train(tokens=100)
     assert bench.found[0].summary.startswith(f"Step 31 took 5.0 s instead of 1.0 s: {words}")
+
+
+@pytest.mark.parametrize("factor", [2, 5])
+@pytest.mark.parametrize("change", [{"tokens": 500}, {"batch_shape": (1, 100)}])
+def test_a_planned_change_of_batch_or_length_is_no_slow_step(change, factor):
+    usual = {"tokens": 100, "batch_shape": (4, 25)}
+    bench = after(SlowSteps, 30, **usual)
+    for _ in range(60):
+        bench.train(factor, **usual | change)
+    assert bench.found == []
+    assert [i.global_step for i in bench.train(20, **usual | change).found] == [91]
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,12 @@ def counting_our_calls():
     harness.on_autograds_thread(lambda: sys.setprofile(None))
 
 
+def counts_now():
+    """The polls of the stream go by the clock and not by the step. Each makes two calls."""
+    polls, counts = calls("stream_query"), {kind: calls(kind) for kind in CALLS}
+    return counts | {"is_capturing": counts["is_capturing"] - polls, "polls": polls}
+
+
 def count(name):
     layout, layers, limit, *profiled = name.split("-")
     standin().standin_set_flops_per_second(ctypes.c_double(LAYER_FLOPS / LAYER_SECONDS[limit]))
@@ -58,9 +64,9 @@ def count(name):
             optimizer.zero_grad()
 
     def per_step(steps):
-        before = [calls(kind) for kind in CALLS]
+        before = counts_now()
         train(steps)
-        return [(calls(kind) - count) / steps for kind, count in zip(CALLS, before, strict=True)]
+        return {kind: (count - before[kind]) / steps for kind, count in counts_now().items()}
 
     train(3)
     bare = per_step(4)  # a bare loop makes the same calls in each step
@@ -69,7 +75,7 @@ def count(name):
     with otel_train.instrument(model, **given):
         train(warm_up)
         total = per_step(steps)
-    added = {kind: ours - own for kind, ours, own in zip(CALLS, total, bare, strict=True)}
+    added = {kind: total[kind] - bare[kind] for kind in CALLS}
     if not profiled:
         return {"calls": added}
     with counting_our_calls() as counts, otel_train.instrument(model, **given):
@@ -77,7 +83,7 @@ def count(name):
         before = dict(counts)
         train(steps)
         ours = {thread: (count - before[thread]) / steps for thread, count in dict(counts).items()}
-    return {"calls": added, "ours": ours}
+    return {"calls": added, "polls": total["polls"], "ours": ours}
 
 
 if __name__ == "__main__":

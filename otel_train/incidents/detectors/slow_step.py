@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import accumulate, islice
 from operator import attrgetter
 
@@ -39,6 +39,10 @@ def _middle(steps: Iterable[StepRecord]) -> StepRecord:
     return ordered[len(ordered) // 2]
 
 
+def _is_alike(some: Collection[StepRecord], others: Collection[StepRecord]) -> bool:
+    return is_same_load(mean_load(some), mean_load(others), _PLANNED_SHARE)
+
+
 class SlowSteps(Detector):
     """Compares each step with the median of the latest ones."""
 
@@ -50,6 +54,7 @@ class SlowSteps(Detector):
         self._review_number, self._review_at = 0, 0.0
         self._rise_began: StepRecord | None = None
         self._unexplained: deque[Slowdown] = deque()
+        self._unlike: Slowdown | None = None  # the last step, if it was slow and had other work
         self._memory: MemoryRecord | None = None
         # Each rise of the count: the readings' times on either side of it, and its size.
         self._retries: deque[tuple[float, float, int]] = deque(maxlen=64)
@@ -58,17 +63,36 @@ class SlowSteps(Detector):
         for step in moment.steps:
             if step.step_seconds is None:
                 continue
+            self._settle_unlike(step)
             if step.step_seconds > self._bar:
-                self._unexplained.append(Slowdown(self._latest(), step, [step], is_lasting=False))
+                slowdown = Slowdown(self._latest(), step, [step], is_lasting=False)
+                if _is_alike(slowdown.usual, [step]):
+                    self._unexplained.append(slowdown)
+                else:
+                    self._unlike = slowdown
             self._recent.append(step)
             if step.number >= self._review_number and step.ended_at >= self._review_at:
                 self._review(step)
+        if moment.final:
+            self._settle_unlike(None)
         for record in moment.records:
             if isinstance(record, MemoryRecord) and record.alloc_retries is not None:
                 self._note_retries(record)
         wait = _EVIDENCE_SECONDS if self._memory is not None and not moment.final else -math.inf
         while self._unexplained and moment.now - self._unexplained[0].slow[-1].ended_at > wait:
             self.book.add(explain(self._unexplained.popleft(), moment, self.sources, self._retries))
+
+    def _settle_unlike(self, next_step: StepRecord | None) -> None:
+        """If the next step has the same work, the job has changed it, and is judged anew."""
+        slowdown, self._unlike = self._unlike, None
+        if slowdown is None:
+            return
+        if next_step is not None and _is_alike(slowdown.slow, [next_step]):
+            self._recent.clear()
+            self._usual.clear()
+            self._bar, self._rise_began = math.inf, None
+        else:
+            self._unexplained.append(slowdown)
 
     def _latest(self) -> list[StepRecord]:
         return list(islice(reversed(self._recent), _MEDIAN_STEPS))
@@ -97,7 +121,7 @@ class SlowSteps(Detector):
         steps, seconds = step.number - first.number, step.ended_at - first.ended_at
         if steps >= RISE_STEPS and seconds >= RISE_SECONDS:
             slow = [later for later in self._recent if later.number >= first.number]
-            if is_same_load(mean_load(self._usual), mean_load(slow), _PLANNED_SHARE):
+            if _is_alike(self._usual, slow):
                 self._unexplained.append(Slowdown(list(self._usual), first, slow, is_lasting=True))
             self._usual.clear()
             self._usual.append(middle)

@@ -53,9 +53,10 @@ class DeviceClock:
         self._lock = threading.RLock()
         self._asked, self._answered = Doorbell(), Doorbell()
         self._events: TimingEvents = TorchEvents(device.place)
+        self._runtime: RuntimeEvents | None = None
         if device.is_nvidia:
             with tolerating(AttributeError, RuntimeError):
-                self._events = events = RuntimeEvents(device.place.index)
+                self._events = self._runtime = events = RuntimeEvents(device.place.index)
                 start_thread("otel-train-device", lambda: self._watch(events))
                 self.asked_at = perf_counter()
         self._stream = self._events.current_stream()
@@ -74,10 +75,10 @@ class DeviceClock:
 
     def start_polls(self) -> None:
         """Raises OSError, with the reason, where the device cannot be polled."""
-        if not isinstance(self._events, RuntimeEvents):
+        if self._runtime is None:
             raise OSError("it takes an NVIDIA card, and a torch that shares its CUDA runtime")
         if self.polls is None and not self._has_stopped:
-            self.polls = StreamPolls(self._events)
+            self.polls = StreamPolls(self._runtime)
             self.pause_polls(self._is_in_capture)
 
     def mark(self, *, may_be_capturing: bool = True) -> Time:

@@ -171,6 +171,11 @@ def test_the_parts_add_up_and_lateness_is_no_wait_on_an_axis():
     assert account(job(change))["budget"] == approx(parts | {"wait_dp": 0.05, "wait_tp": 0.3}, 0.02)
 
 
+def test_a_rare_wait_stays_on_its_own_axis():
+    budget = account(job(lambda _, step: {"wait_other": 30 * (step == 111)}))["budget"]
+    assert (budget["wait_other"], budget["wait_dp"]) == approx((30 / 400, 0.05), rel=0.15)
+
+
 @pytest.mark.parametrize(("hosts", "known", "said"), [(2, 4, True), (1, 4, False), (2, 3, False)])
 def test_the_network_is_named_only_where_all_ranks_wait_on_several_hosts(hosts, known, said):
     ranks = job(lambda *_: {"wait_dp": 0.5}, hosts=hosts)[:known]

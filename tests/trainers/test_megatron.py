@@ -155,9 +155,11 @@ def check_scalars(ranks):
 
 def check_waits(layout, ranks):
     for rank in ranks:
-        seconds = rank.now["part_seconds"].get("recomputation", 0)
+        parts = rank.now["part_seconds"]
         assert rank.now["wait_seconds"].keys() == set(WAITS[layout].split())
-        assert (0 < seconds < rank.now["phase_seconds"]["backward"]) == (layout == "resumed")
+        # The stand-in's kernels are so brief that the device may starve through all of it.
+        assert ("recomputation" in parts) == (layout == "resumed")
+        assert parts.get("recomputation", 0) < rank.now["phase_seconds"]["backward"]
 
 
 CHECKS = (check_progress, check_values, check_sizes, check_times, check_scalars)

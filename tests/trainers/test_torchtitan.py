@@ -131,7 +131,7 @@ def check_waits(case, ranks):
     for rank in ranks:
         now = rank.now
         assert now["wait_seconds"].keys() == axes
-        assert 0 < now["part_seconds"]["recomputation"] < now["phase_seconds"]["backward"]
+        assert now["part_seconds"]["recomputation"] < now["phase_seconds"]["backward"]
 
 
 COMMON = (check_progress, check_flops, check_parameters)

@@ -72,7 +72,7 @@ def imbalance_of(paces: Sequence[Pace], waits: Mapping[str, float]) -> Imbalance
     if len(paces) < 2 or len(steps.common) < STEPS_TO_JUDGE:
         return None
     busy, total = steps.table("busy"), sum(waits.values())
-    least = _least_waits({part: steps.table(part) for part in waits})
+    least = _least_waits(tables := {part: steps.table(part) for part in waits})
     # Rare pauses miss the kept steps. So does a rare slow collective, which is no imbalance.
     unkept = [
         max((pace.busy or 0.0) - fmean(row), 0.0) for pace, row in zip(paces, busy, strict=True)
@@ -81,9 +81,9 @@ def imbalance_of(paces: Sequence[Pace], waits: Mapping[str, float]) -> Imbalance
     paused = max(pace.paused for pace in paces) - fmean(pace.paused for pace in paces)
     seen = _slowest(busy) - fmean(map(fmean, busy))
     seconds = max(min(total - sum(least.values()), seen + missed + paused), 0.0)
-    weights = least if any(least.values()) else waits
-    scale = (total - seconds) / (sum(weights.values()) or 1.0)
-    other_waits = {part: weight * scale for part, weight in weights.items()}
+    rare = {p: max(waits[p] - fmean(map(fmean, table)), 0.0) for p, table in tables.items()}
+    rare = _scaled(rare, max(total - seconds - sum(least.values()), 0.0))
+    other_waits = _scaled({part: least[part] + rare[part] for part in waits}, total - seconds)
     if seconds < _WORTH_EXPLAINING * paces[0].seconds:
         return Imbalance(seconds, other_waits)
     causes = _Lateness(paces, steps, busy).causes(max(seconds - seen - paused, 0.0))
@@ -93,6 +93,11 @@ def imbalance_of(paces: Sequence[Pace], waits: Mapping[str, float]) -> Imbalance
         most = max(seconds - paused, 0.0) * len(paces) / max(waiting, 1)
         causes[name] = cause._replace(seconds=min(cause.seconds, most))
     return Imbalance(seconds, other_waits, causes)
+
+
+def _scaled(weights: Mapping[str, float], total: float) -> dict[str, float]:
+    whole = sum(weights.values())
+    return {name: total * (w / whole if whole else 1 / len(weights)) for name, w in weights.items()}
 
 
 def _slowest(table: Table) -> float:

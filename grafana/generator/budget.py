@@ -112,7 +112,7 @@ def _held_up_by_hosts() -> list[Panel]:
             links=RANK_LINK,
         )
 
-    no_core = f"rate({of_ranks(series('cpu_wait_seconds'))}[5m]) unless {of_ranks(REPLACED)}"
+    no_core = f"irate({of_ranks(series('cpu_wait_seconds'))}[5m]) unless {of_ranks(REPLACED)}"
     return [
         worst(
             PARTS["starved"].title,
@@ -123,7 +123,7 @@ def _held_up_by_hosts() -> list[Panel]:
         ),
         worst(
             "Waiting for a core",
-            "The share of the last five minutes in which the training thread was ready to run and "
+            "The share of the last scrape interval in which the training thread was ready and "
             "had no core. Look for too many threads, or a limit on the CPU.",
             Column("Of the time", no_core, "percentunit", 1),
             "unknown: no rank reports it",

@@ -39,6 +39,11 @@ def _middle(steps: Iterable[StepRecord]) -> StepRecord:
     return ordered[len(ordered) // 2]
 
 
+def _bar_over(usual: StepRecord) -> float:
+    seconds = usual.step_seconds or 0.0
+    return max(SLOW_FACTOR * seconds, seconds + SLOW_SECONDS)
+
+
 def _is_alike(some: Collection[StepRecord], others: Collection[StepRecord]) -> bool:
     return is_same_load(mean_load(some), mean_load(others), _PLANNED_SHARE)
 
@@ -91,8 +96,9 @@ class SlowSteps(Detector):
             self._recent.clear()
             self._usual.clear()
             self._bar, self._rise_began = math.inf, None
-        else:
-            self._unexplained.append(slowdown)
+            if _seconds(slowdown.first) <= _bar_over(next_step):  # or a compile came on top
+                return
+        self._unexplained.append(slowdown)
 
     def _latest(self) -> list[StepRecord]:
         return list(islice(reversed(self._recent), _MEDIAN_STEPS))
@@ -108,7 +114,7 @@ class SlowSteps(Detector):
         if len(self._recent) < _FIRST_STEPS:
             return
         middle = _middle(self._latest())
-        self._bar = max(SLOW_FACTOR * _seconds(middle), _seconds(middle) + SLOW_SECONDS)
+        self._bar = _bar_over(middle)
         if len(self._recent) >= _MEDIAN_STEPS:
             self._review_number = step.number + _REVIEW_STEPS
             self._review_at = step.ended_at + _REVIEW_SECONDS

@@ -12,6 +12,9 @@ WAIT_AXES = (*AXES, OTHER_AXIS)
 WAIT_PARTS = {axis: f"wait_{axis}" for axis in WAIT_AXES}
 # The time in which a rank neither waits for others nor starves.
 WORK_PARTS = ("ideal", "compute", "recomputation", "optimizer", "data", "other")
+# Where one of these is not known its time is in another part, so it counts only if nearly all of
+# a rank's steps have it, and all of the ranks.
+ALL_OR_NONE = ("ideal", "starved")
 
 
 class Look(NamedTuple):

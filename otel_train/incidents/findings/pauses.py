@@ -23,7 +23,7 @@ def find(run: RunState) -> Iterator[Finding]:
     for phase, (bar, what, advice) in _PAUSES.items():
 
         def share(pace: Pace, phase: str = phase) -> float:
-            return pace.phases[phase] / (pace.seconds + pace.paused)
+            return pace.phases[phase] / pace.with_pauses
 
         if (worst := worst_by(share, run.budget.paces, run)).share >= bar:
             amount = f"{'up to ' if len(worst.ranks) > 1 else ''}{worst.share:.0%}"

@@ -6,7 +6,7 @@ import heapq
 from collections import defaultdict
 from operator import itemgetter
 
-from otel_train.core.budget import WAIT_PARTS
+from otel_train.core.budget import ALL_OR_NONE, WAIT_PARTS
 from otel_train.core.profile import KeptSteps, Profile
 from otel_train.core.records import StepRecord
 
@@ -27,7 +27,7 @@ class StepSums:
         self.steps = 0
         self._phases: dict[str, float] = defaultdict(float)
         self._parts: dict[str, float] = defaultdict(float)
-        self._lacking = {"ideal": 0, "starved": 0}
+        self._lacking = dict.fromkeys(ALL_OR_NONE, 0)
         self._busy: float | None = 0.0
         self._outside_graphs: float | None = None
         self._tokens = self._padding = self._samples = self._flops = self._gc_seconds = 0.0

@@ -8,13 +8,11 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from otel_train.core import formats
-from otel_train.core.budget import PARTS, WAIT_PARTS
+from otel_train.core.budget import ALL_OR_NONE, PARTS, WAIT_PARTS
 from otel_train.core.rank_state import RankState
 from otel_train.incidents.speed.imbalance import Imbalance, imbalance_of
 from otel_train.incidents.speed.pace import Pace, paces_of
 
-# A rank that lacks one of these has its time in another part, which a mean over ranks would hide.
-_ALL_OR_NONE = ("ideal", "starved")
 # Smaller parts get no line beside the picture.
 _SHOWN_SHARE = 0.005
 
@@ -53,7 +51,7 @@ def budget_of(ranks: Sequence[RankState]) -> Budget | None:
     names = {part for pace in paces for part in pace.parts}
     parts = {part: fmean(pace.parts.get(part, 0.0) for pace in paces) for part in names}
     waits = [part for part in WAIT_PARTS.values() if part in parts]
-    unknown = [p for p in _ALL_OR_NONE if p in parts and not all(p in one.parts for one in paces)]
+    unknown = [p for p in ALL_OR_NONE if p in parts and not all(p in one.parts for one in paces)]
     if any(pace.busy is None for pace in paces):
         unknown, waits = unknown + waits, []
     for part in unknown:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from otel_train.core import formats
-from otel_train.core.compiles import CompileNote
 from otel_train.core.profile import Sync
 from otel_train.incidents import words
 from otel_train.incidents.finding import Finding
@@ -39,11 +38,7 @@ def _collecting(pace: Pace) -> float:
 
 
 def _recompiling(pace: Pace) -> float:
-    return _on_the_path(pace, pace.profile.recompile_seconds * pace.seconds / _with_pauses(pace))
-
-
-def _with_pauses(pace: Pace) -> float:
-    return pace.seconds + pace.paused
+    return _on_the_path(pace, pace.profile.recompile_seconds * pace.seconds / pace.with_pauses)
 
 
 def _on_the_path(pace: Pace, total_seconds: float) -> float:
@@ -89,11 +84,11 @@ def _recompiles(budget: Budget, run: RunState) -> Iterator[Finding]:
     worst = worst_by(_recompiling, limited or list(notes), run)
     if worst.share < WORTH_NAMING and not limited:
         return
-    pace, last = worst.pace, notes.get(worst.pace, CompileNote())
+    pace, last = worst.pace, notes[worst.pace]
     sentence = (
         f"Recompiles cost time. {worst.who} recompiled {words.times(pace.profile.recompiles)}, "
         f"which took {formats.duration(pace.profile.recompile_seconds)} of "
-        f"{formats.duration(_with_pauses(pace) * pace.steps)}."
+        f"{formats.duration(pace.with_pauses * pace.steps)}."
     )
     saving = worst.share
     if limited:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import mul, sub
 from statistics import fmean, median, median_low, pstdev
@@ -74,9 +74,7 @@ def imbalance_of(paces: Sequence[Pace], waits: Mapping[str, float]) -> Imbalance
     busy, total = steps.table("busy"), sum(waits.values())
     least = _least_waits(tables := {part: steps.table(part) for part in waits})
     # Rare pauses miss the kept steps. So does a rare slow collective, which is no imbalance.
-    unkept = [
-        max((pace.busy or 0.0) - fmean(row), 0.0) for pace, row in zip(paces, busy, strict=True)
-    ]
+    unkept = _unkept([pace.busy or 0.0 for pace in paces], busy)
     missed = sum(unkept) - fmean(unkept)
     paused = max(pace.paused for pace in paces) - fmean(pace.paused for pace in paces)
     seen = _slowest(busy) - fmean(map(fmean, busy))
@@ -115,9 +113,18 @@ def _least_waits(tables: Mapping[str, Table]) -> dict[str, float]:
     }
 
 
-def _centred(table: Table) -> Table:
-    means = list(map(fmean, zip(*table, strict=True)))
-    return [list(map(sub, row, means)) for row in table]
+def _unkept(means: Sequence[float], table: Table) -> list[float]:
+    """By how much each rank's mean over all steps exceeds that over the kept ones."""
+    return [max(mean - fmean(row), 0.0) for mean, row in zip(means, table, strict=True)]
+
+
+def _less_each_steps(level: Callable[[Sequence[float]], float], table: Table) -> Table:
+    levels = list(map(level, zip(*table, strict=True)))
+    return [list(map(sub, row, levels)) for row in table]
+
+
+def _less_each_ranks_mean(table: Table) -> Table:
+    return [[n - mean for n in row] for row, mean in zip(table, map(fmean, table), strict=True)]
 
 
 def _dot(one: Table, other: Table) -> float:
@@ -137,11 +144,8 @@ class _Lateness:
         causes = {"stage": self._stage()}
         for name in ("gc", "data"):
             table, means = self._steps.table(name), self._means_of(name)
-            least = list(map(min, zip(*table, strict=True)))
-            unkept = sum(
-                max(mean - fmean(row), 0.0) for mean, row in zip(means, table, strict=True)
-            )
-            seconds = self._take_out([list(map(sub, row, least)) for row in table], means)
+            unkept = sum(_unkept(means, table))
+            seconds = self._take_out(_less_each_steps(min, table), means)
             causes[name] = Cause(seconds + min(unkept, missed))
             missed -= min(unkept, missed)
         causes |= {name: self._work(name) for name in ("tokens", "document_tokens")}
@@ -164,9 +168,6 @@ class _Lateness:
         before, self._slowest = self._slowest, _slowest(self._busy)
         return before - self._slowest
 
-    def _shift(self, offsets: Sequence[float]) -> float:
-        return self._take_out([[offset] * len(self._steps.common) for offset in offsets], offsets)
-
     def _stage(self) -> Cause:
         """A stage goes by its faster ranks, so that one bad worker does not make it heavy."""
         stages = defaultdict(list)
@@ -176,7 +177,8 @@ class _Lateness:
             return Cause(0.0)
         levels = {stage: median_low(busy) for stage, busy in stages.items()}
         mean, heaviest = fmean(levels.values()), max(levels, key=levels.__getitem__)
-        seconds = self._shift([levels[pace.stage] - mean for pace in self._paces])
+        lags = [levels[pace.stage] - mean for pace in self._paces]
+        seconds = self._take_out([[lag] * len(self._steps.common) for lag in lags], lags)
         return Cause(seconds, [pace for pace in self._paces if pace.stage == heaviest])
 
     def _work(self, figure: str) -> Cause:
@@ -186,13 +188,11 @@ class _Lateness:
             return Cause(0.0)
         means = list(map(fmean, zip(*(table[index] for index in known), strict=True)))
         work = [[n / mean - 1 for n, mean in zip(table[i], means, strict=True)] for i in known]
-        lag = _centred([self._busy[index] for index in known])
+        lag = _less_each_steps(fmean, [self._busy[index] for index in known])
         # Where each rank's work varies, that alone is used, and a slow rank cannot pass for work.
-        varying = [
-            [n - mean for n in row] for row, mean in zip(work, map(fmean, work), strict=True)
-        ]
+        varying = _less_each_ranks_mean(work)
         if _dot(varying, varying) > _dot(work, work) / 4:
-            lag = [[n - mean for n in row] for row, mean in zip(lag, map(fmean, lag), strict=True)]
+            lag = _less_each_ranks_mean(lag)
         else:
             varying = work
         spread, together = _dot(varying, varying), _dot(varying, lag)

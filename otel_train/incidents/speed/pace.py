@@ -25,6 +25,7 @@ class Pace:
         )
         self.seconds = sum(self.phases[phase] for phase in STEP_PHASES)
         self.paused = sum(self.phases[phase] for phase in OUTSIDE_STEPS)  # on top of that
+        self.with_pauses = self.seconds + self.paused
         self.busy = None if profile.busy_seconds is None else profile.busy_seconds / steps
         self.waited = 0.0 if self.busy is None else max(self.seconds - self.busy, 0.0)
         known = {p: seconds / steps for p, seconds in profile.part_seconds.items() if p in PARTS}

@@ -36,8 +36,8 @@ def test_a_rank_whose_launch_queue_is_full_is_not_blamed(seen, source):
 
 def test_neither_our_marks_nor_the_flight_recorder_silence_a_rank_with_a_full_queue(seen):
     stalls = [row["evidence"] for row in seen.rows["queue", 2] if row.get("kind") == "stall"]
-    assert stalls
-    assert all("silent" not in stall and stall["device_is_silent"] for stall in stalls)
+    assert [stall for stall in stalls if "silent" in stall] == []
+    assert stalls[-1]["device_is_silent"]
 
 
 @pytest.mark.parametrize("source", ["live", "logged"])

@@ -83,6 +83,24 @@ def test_a_step_that_only_the_host_had_ended_does_not_end_a_failed_ranks_stall(e
     assert bench.found[0].is_open_stall == is_open
 
 
+@pytest.mark.parametrize(("seconds", "is_renewed"), [(4, False), (6, True)])
+@pytest.mark.parametrize(
+    ("sign", "field", "value"),
+    [
+        ("device_is_silent", "device_is_silent", True),
+        ("is_waiting", "waits_for_ranks", True),
+        ("device_is_behind", "behind", "device"),
+    ],
+)
+def test_a_stall_follows_a_change_on_the_device_that_lasts(sign, field, value, seconds, is_renewed):
+    bench = Bench(Stalls).train().hang(20)
+    for idle in range(21, 21 + seconds):
+        bench.now += 1
+        bench.check(progress=Progress("other", {}, idle, 0, **{sign: True}))
+    [stall] = bench.found
+    assert (getattr(stall.evidence, field) == value) == is_renewed
+
+
 def test_a_rank_that_has_trained_on_beyond_its_target_can_stall():
     assert Bench(Stalls).train().train().hang(10, target_steps=1, max_step_seconds=1).found
 

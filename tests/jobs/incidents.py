@@ -66,6 +66,8 @@ def average_metrics(tensor, group=None):
 def run_ahead(run, tensor):
     """Fill the queue behind a collective: rank 0 with the GIL held, and rank 2 with our marks."""
     dist.all_reduce(tensor)
+    if RANK == 2:
+        time.sleep(5)  # so that its GPU falls silent only after its stall has opened
     for _ in range(LAUNCH_QUEUE):
         if RANK == 0:
             launch_with_gil()

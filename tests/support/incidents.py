@@ -75,7 +75,11 @@ def staged(stalling, others, **variables):
             ended = scrape.select("train_incident_info", run_id="exception", rank=1)
             return ended and all(len(ranks) == 3 for ranks in found) and scrape
 
-        seen = SimpleNamespace(scrape=eventually(stalls, 300), live=why(node.url))
+        scrape = eventually(stalls, 300)
+        if "queue" in stalling:
+            log = node.directory / "logs/queue/rank-2.jsonl"
+            eventually(lambda: '"device_is_silent":true' in log.read_text())
+        seen = SimpleNamespace(scrape=scrape, live=why(node.url))
         seen.incidents = get(node.url.replace("metrics", "incidents"))
         seen.text, seen.top = output_of("why", node.url), output_of("top", "--once", node.url)
         (node.directory / "killed").touch()

@@ -9,13 +9,14 @@ from otel_train.core import formats, stacks
 from otel_train.core.criteria import PATIENT_PHASES, can_stall, stall_seconds
 from otel_train.core.evidence import Stall
 from otel_train.core.incidents import Incident
-from otel_train.core.records import OUTSIDE_STEPS, PAUSE_PHASES, StepRecord
+from otel_train.core.records import OUTSIDE_STEPS, PAUSE_PHASES, Progress, StepRecord
 from otel_train.core.stacks import Frame
 from otel_train.incidents import workers
 from otel_train.incidents.detector import Detector, Moment
 from otel_train.incidents.threads import training_and_autograd_stacks
 
-# The evidence is renewed when the rank has stayed this long in another function.
+# The evidence is renewed when the rank has stayed this long in another function, or its device in
+# another state. What they pass through as the stall ends must not replace its cause.
 _MOVED_SECONDS = 5.0
 
 
@@ -28,12 +29,18 @@ class Stalls(Detector):
     # The time before this does not count, since there was a reason for it.
     _excused_at = -math.inf
     _opened_at = _gathered_at = 0.0
-    _sampled_place: str | None = None  # when the evidence was gathered
+    _device_state: tuple[bool | None, ...] = ()
+    _device_state_since = 0.0
+    # When the evidence was gathered.
+    _sampled_place: str | None = None
+    _gathered_device_state: tuple[bool | None, ...] = ()
 
     def check(self, moment: Moment) -> None:
         unwatched, self._checked_at = moment.now - self._checked_at, moment.now
         if moment.steps:
             self._last_step = moment.steps[-1]
+        if (state := _device_state(moment.progress)) != self._device_state:
+            self._device_state, self._device_state_since = state, moment.now
         idle, limit = self._idle_seconds(moment), self._limit(moment)
         is_due = can_stall(moment.snapshot) and idle >= limit
         if self._stall is not None:
@@ -45,7 +52,7 @@ class Stalls(Detector):
                 at = steps[0].ended_at if steps else moment.now
                 self.book.revise(self._stall, ended_at=moment.unix_time(at))
                 self._stall = None
-            elif is_due and self._has_moved(moment):
+            elif is_due and (self._has_moved(moment) or self._device_has_moved(moment)):
                 self._stall = self.book.revise(self._stall, **self._gather(moment, idle))
         elif idle > limit / 2:
             # After a time in which this thread could not run, the stacks no longer show why.
@@ -81,6 +88,10 @@ class Stalls(Detector):
             for other in self.sources.node_ranks()
         )
 
+    def _device_has_moved(self, moment: Moment) -> bool:
+        has_stayed = moment.now - self._device_state_since >= _MOVED_SECONDS
+        return has_stayed and self._device_state != self._gathered_device_state
+
     def _has_moved(self, moment: Moment) -> bool:
         if moment.now - self._gathered_at < _MOVED_SECONDS:
             return False
@@ -104,7 +115,7 @@ class Stalls(Detector):
         awaits_worker = any(frame.function == "_try_get_data" for frame in stack)
         busy = workers.busy_workers() if awaits_worker else []
         collectives = self.sources.unfinished_collectives()
-        self._gathered_at = moment.now
+        self._gathered_at, self._gathered_device_state = moment.now, self._device_state
         self._sampled_place, stayed = self._stay(moment, idle)
 
         # A worker, or a hook on autograd's thread, is what the training thread is waiting for.
@@ -130,6 +141,11 @@ class Stalls(Detector):
             collectives=collectives,
         )
         return {"summary": _summary(idle, place, evidence), "evidence": evidence, "place": place}
+
+
+def _device_state(progress: Progress) -> tuple[bool | None, ...]:
+    """The device may reach a wait, or its queue may fill, long after the host's last move."""
+    return progress.is_waiting, progress.device_is_behind, progress.device_is_silent
 
 
 def _is_in_c10d(stack: list[Frame]) -> bool:

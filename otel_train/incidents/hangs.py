@@ -98,3 +98,14 @@ def mismatch(waiting: list[Stalled]) -> list[list[Stalled]] | None:
     in_collectives = [one for one in waiting if one.collective and not one.collective.is_p2p]
     calls = (grouped(same_slot, call) for same_slot in grouped(in_collectives, slot))
     return next((groups for groups in calls if len(groups) > 1), None)
+
+
+def left_behind(waiting: list[Stalled]) -> tuple[list[Stalled], list[Stalled]] | None:
+    """The ranks that are still in a collective, and those of their group that have finished it."""
+    called = {one.rank: one.collective for one in waiting if one.collective}
+    in_collectives = [one for one in waiting if one.collective and not one.collective.is_p2p]
+    for group in grouped(in_collectives, lambda one: called[one.rank].group):
+        oldest = min(called[one.rank].sequence for one in group)
+        if ahead := [one for one in group if called[one.rank].sequence > oldest]:
+            return [one for one in group if called[one.rank].sequence == oldest], ahead
+    return None

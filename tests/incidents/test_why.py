@@ -26,8 +26,14 @@ def incident(kind, at, summary="It went wrong.", place=None, ended=None, **evide
     return made | ends | {"kind": kind, "place": place, "evidence": evidence}
 
 
-def stall(place=LOOP, operation=None, ended=None, **evidence):
-    call = {"operation": operation, "group": "0", "sequence": 2105, "is_p2p": False, "sizes": []}
+def stall(place=LOOP, operation=None, ended=None, group="0", sequence=2105, **evidence):
+    call = {
+        "operation": operation,
+        "group": group,
+        "sequence": sequence,
+        "is_p2p": False,
+        "sizes": [],
+    }
     waits = {"waits_for_ranks": bool(operation), "collectives": [call] * bool(operation)}
     return incident("stall", 29, place=place, ended=ended, stack=[place], **waits, **evidence)
 
@@ -311,6 +317,27 @@ def test_with_no_flight_recorder_it_is_not_said_that_no_rank_is_behind(tmp_path)
         "Both ranks waited for 4 min in `main` (train.py:40). "
         "The flight recorder does not show whether they are in the same collective."
     )
+
+
+@pytest.mark.parametrize(
+    ("waits", "behind", "ahead"),
+    [
+        ([("0", 46), ("0", 45), ("0", 46)], "Rank 1 on h was", "the other 2 ranks"),
+        ([("0", 45), ("0", 46), ("0", 45)], "Ranks 0 and 2 on h were", "rank 1"),
+        ([("0", 47), ("0", 45), ("0", 46)], "Rank 1 on h was", "the other 2 ranks"),
+        ([("1", 9), ("0", 45), ("0", 46)], "Rank 1 on h was", "rank 2"),
+    ],
+)
+def test_a_collective_that_only_some_ranks_have_finished_blames_none(
+    tmp_path, waits, behind, ahead
+):
+    ranks = [[stall(LOOP, "all_reduce", None, *wait), sample()] for wait in waits]
+    account = why(write(tmp_path, *job(*ranks)))["toy"]
+    assert account["verdict"] == (
+        f"{behind} still in all_reduce 45 after 4 min, although {ahead} had finished it."
+    )
+    assert account["ranks"] == []
+    assert account["findings"][0]["advice"].startswith("Look at the network.")
 
 
 RAISED = [raised(30), end("failed")]

@@ -20,7 +20,14 @@ from otel_train.incidents.finding import (
     subject,
     verb,
 )
-from otel_train.incidents.hangs import Stalled, grouped, hangs_of, mismatch, suspects_in
+from otel_train.incidents.hangs import (
+    Stalled,
+    grouped,
+    hangs_of,
+    left_behind,
+    mismatch,
+    suspects_in,
+)
 from otel_train.incidents.run_state import RunState, ranks_of
 
 _STACK_GROUPS = 4
@@ -282,6 +289,8 @@ class Hang:
             unknown = "No rank is stuck in its own code, and their collectives are not known."
             advice = f"{_WHICH_COLLECTIVE} If those agree, look at the network."
             return Cause(f"{self._all_wait()} {unknown}", (), advice)
+        if sides := left_behind(self.stalled):
+            return self._cut_short(*sides)
         groups = grouped(self.stalled, _wait_of)
         collectives = [one.collective for one in self.stalled]
         if len(groups) == 2 and all(own and not own.is_p2p for own in collectives):
@@ -294,6 +303,18 @@ class Hang:
             return Cause(f"{self._all_wait()} {unknown}", (), advice)
         advice = "Look at the network, and run with NCCL_DEBUG=INFO."
         return Cause(f"{self._all_wait()} No rank is behind the others.", (), advice)
+
+    def _cut_short(self, behind: list[Stalled], ahead: list[Stalled]) -> Cause:
+        """A link that fails in mid-collective may leave either of its ends behind."""
+        be = self._tense(behind, "is", "are", verb(behind, "was", "were"))
+        have = self._tense(ahead, "has", "have", "had")
+        sentence = (
+            f"{subject(ranks_of(behind), self._run)} {be} still in {behind[0].collective_name} "
+            f"after {self._length}, although {others(ranks_of(ahead), len(behind), self._run)} "
+            f"{have} finished it."
+        )
+        advice = "Look at the network. If it is sound, the ranks' calls may differ."
+        return Cause(sentence, (), f"{advice} {_WHICH_COLLECTIVE}")
 
     def _hidden(self, ranks: list[RankState]) -> Cause:
         """Any of these may wait or be stuck on its GPU, so none is blamed."""

@@ -212,11 +212,13 @@ def test_in_its_cuda_graph_documents_are_counted_and_a_straggler_is_named(node, 
         assert [rank.now["busy_seconds"] for rank in ranks] == [None, None]
         assert "inside a CUDA graph cannot be timed" in ranks[0].output
         (account,) = why(ranks[0].folder / "logs").values()
-        speed = [finding for finding in account["findings"] if finding["section"] == "speed"]
+        # A busy machine is truly short of cores.
+        findings = [f for f in account["findings"] if not f["kind"].startswith("cpu_")]
+        speed = [finding for finding in findings if finding["section"] == "speed"]
         assert (speed[0]["kind"], speed[0]["ranks"]) == ("data", [1]), speed
         # On a busy machine rank 0's own work may be worth a word. Its wait for rank 1 is not.
         work = ranks[0].now["busy_outside_graphs_seconds"] / (13 * 0.7)
-        for finding in (finding for finding in account["findings"] if 0 in finding["ranks"]):
+        for finding in (finding for finding in findings if 0 in finding["ranks"]):
             assert (finding["kind"], finding["cost"] <= work) == ("other", True), finding
         assert ranks[1].now["busy_outside_graphs_seconds"] > 13 * 0.7
     with subtests.test("unknown"):

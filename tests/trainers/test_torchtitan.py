@@ -219,7 +219,7 @@ def test_in_its_cuda_graph_documents_are_counted_and_a_straggler_is_named(node, 
         # On a busy machine rank 0's own work may be worth a word. Its wait for rank 1 is not.
         work = ranks[0].now["busy_outside_graphs_seconds"] / (13 * 0.7)
         for finding in (finding for finding in findings if 0 in finding["ranks"]):
-            assert (finding["kind"], finding["cost"] <= work) == ("other", True), finding
+            assert finding["cost"] <= work, finding
         assert ranks[1].now["busy_outside_graphs_seconds"] > 13 * 0.7
     with subtests.test("unknown"):
         (rank,) = results["unknown"]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterable
 from otel_train.core import criteria
 from otel_train.core.criteria import Suspicion
 from otel_train.core.evidence import Collective, Stall
+from otel_train.core.rank_state import RankState
 from otel_train.core.stacks import Frame
 from otel_train.incidents.run_state import RunState, Seen
 
@@ -82,9 +83,15 @@ def grouped(stalled: Iterable[Stalled], key: Callable[[Stalled], Hashable]) -> l
     return sorted(groups.values(), key=len)
 
 
+def _in_collectives(waiting: list[Stalled]) -> tuple[list[Stalled], dict[RankState, Collective]]:
+    """Those that are in a collective, and not in a send or a receive, with what each called."""
+    called = {one.rank: own for one in waiting if (own := one.collective) and not own.is_p2p}
+    return [one for one in waiting if one.rank in called], called
+
+
 def mismatch(waiting: list[Stalled]) -> list[list[Stalled]] | None:
     """The ranks by what they called, if they disagree about one collective of one group."""
-    called = {one.rank: one.collective for one in waiting if one.collective}
+    in_collectives, called = _in_collectives(waiting)
 
     def slot(one: Stalled) -> Hashable:
         return called[one.rank].group, called[one.rank].sequence
@@ -95,15 +102,13 @@ def mismatch(waiting: list[Stalled]) -> list[list[Stalled]] | None:
         is_even = collective.operation in ("all_reduce", "broadcast")
         return collective.operation, str(collective.sizes) if is_even else None
 
-    in_collectives = [one for one in waiting if one.collective and not one.collective.is_p2p]
     calls = (grouped(same_slot, call) for same_slot in grouped(in_collectives, slot))
     return next((groups for groups in calls if len(groups) > 1), None)
 
 
 def left_behind(waiting: list[Stalled]) -> tuple[list[Stalled], list[Stalled]] | None:
     """The ranks that are still in a collective, and those of their group that have finished it."""
-    called = {one.rank: one.collective for one in waiting if one.collective}
-    in_collectives = [one for one in waiting if one.collective and not one.collective.is_p2p]
+    in_collectives, called = _in_collectives(waiting)
     for group in grouped(in_collectives, lambda one: called[one.rank].group):
         oldest = min(called[one.rank].sequence for one in group)
         if ahead := [one for one in group if called[one.rank].sequence > oldest]:

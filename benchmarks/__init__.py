@@ -1,1 +1,1 @@
-"""Measurements against the targets. docs/benchmarks.md has the commands and the results."""
+"""What otel-train costs. docs/benchmarks.md has the commands and the results."""

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.standin
 
 @pytest.fixture(scope="module")
 def accounts(request):
-    return accounts_of(selected_cases(request), STANDIN_MATCH_COLLECTIVES=1)
+    return accounts_of(selected_cases(request), ON_GPU=1, STANDIN_MATCH_COLLECTIVES=1)
 
 
 @pytest.mark.parametrize("case", slow_except(["fsdp1", "fsdp2", "nan"], DIFFERENCES))

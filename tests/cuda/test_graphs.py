@@ -69,6 +69,7 @@ def test_a_replay_is_timed_on_its_own_stream_and_not_on_that_of_the_warm_up():
     assert settled(run).phase_seconds["backward"] > 0.9 * 5 * 0.3
 
 
+@pytest.mark.skipif(not hasattr(torch.accelerator, "Graph"), reason="this torch is too old")
 def test_a_graph_of_torch_accelerator_is_followed(monkeypatch):
     """This torch has that class only for other devices, so one over CUDA's bindings stands in."""
 

@@ -17,7 +17,7 @@ STALLING = ["sleep", "worker", "gil", "skipped", "different", "gpu"]
 
 @pytest.fixture(scope="module")
 def seen():
-    return staged([*STALLING, "queue"], ["exception"], STANDIN_MATCH_COLLECTIVES=1)
+    return staged([*STALLING, "queue"], ["exception"], ON_GPU=1, STANDIN_MATCH_COLLECTIVES=1)
 
 
 @pytest.mark.parametrize("case", STALLING)

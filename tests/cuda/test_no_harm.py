@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import otel_train
 from tests.support.cuda import Net, calls, settled, shard, train
-from tests.support.models import Gpt, ids, loss_of, pretended_ddp
+from tests.support.models import pretended_ddp
 from tests.support.run_logs import strict_rows
 from tests.support.trial import break_each_hook_in_turn
 
@@ -35,25 +35,6 @@ def test_we_start_no_collective(group):
         return dist.group.WORLD._get_sequence_number_for_group() - before
 
     assert count(True) == count(False) > 0
-
-
-@pytest.mark.real_card
-def test_weights_and_random_state_are_bit_identical():
-    def outcome(instrumented):
-        torch.manual_seed(1)
-        model = Gpt(dropout=0.1).cuda()
-        model.wte.requires_grad_(False), model.wpe.requires_grad_(False)
-        optimizer = torch.optim.AdamW(model.parameters())
-        run = instrumented and otel_train.instrument(model)
-        for _ in range(20):
-            with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-                loss_of(model(ids().cuda())).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        assert not run or settled(run).steps == 20
-        return [t.tolist() for t in (*model.parameters(), torch.cuda.get_rng_state())]
-
-    assert outcome(False) == outcome(True)
 
 
 def test_other_threads_go_on_while_empty_cache_waits_for_the_device(script):

@@ -11,14 +11,15 @@ import torch
 
 import otel_train
 from otel_train.cli import main
-from tests.support.cuda import standin
+from tests.support.cuda import ON_STANDIN
 from tests.support.memory import ROWS, WIDTH, Stack, steps
 from tests.support.processes import fresh_node
 from tests.support.run_logs import strict_rows
 
-pytestmark = pytest.mark.standin
-
-GIB = 2**30
+# The stand-in has 16 GiB. A real card, which must have no other user, gets sizes in proportion.
+SCALE = torch.cuda.get_device_properties(0).total_memory / 2**34
+GIB, MANY_ROWS = int(SCALE * 2**10) * 2**20, int(SCALE * 32 * ROWS)
+WIDE = int(SCALE**0.5 * 16) * WIDTH
 
 
 def allocate(size):
@@ -32,18 +33,18 @@ def activations(model, optimizer):
 
 def optimizer_state(model, _):
     """With 6 GiB of weights and as much of gradients, Adam's 12 GiB do not fit."""
-    steps(model, torch.optim.AdamW(model.parameters()), rows=8, width=16 * WIDTH)
+    steps(model, torch.optim.AdamW(model.parameters()), rows=8, width=WIDE)
 
 
 def fragmentation(model, optimizer):
     """Each GiB that is freed lies in a segment that a small tensor keeps from being released."""
     steps(model, optimizer)
-    segments = [allocate(GIB + 2**25) for _ in range(14)]
+    segments = [allocate(GIB + GIB // 32) for _ in range(14)]
     holes, pins = [], []
     while segments:
         segments.pop()
         holes.append(allocate(GIB))
-        pins.append(allocate(2**25))
+        pins.append(allocate(GIB // 32))
     holes.clear()
     steps(model, optimizer, rows=int(1.1 * GIB) // (4 * WIDTH))
 
@@ -59,7 +60,7 @@ def graph_pools(model, optimizer):
     steps(model, optimizer)
     graph = graph_that_needs(14 * GIB)
     try:
-        steps(model, optimizer, rows=32 * ROWS)
+        steps(model, optimizer, rows=MANY_ROWS)
     finally:
         graph.reset()
 
@@ -72,18 +73,18 @@ def leak(model, optimizer):
 def another_process(model, optimizer):
     """Each process has a stand-in card of its own, so the memory is taken behind torch's back."""
     steps(model, optimizer)
-    address = ctypes.c_void_p()
-    assert not standin().cudaMalloc(ctypes.byref(address), ctypes.c_size_t(14 * GIB))
+    address, runtime = ctypes.c_void_p(), ctypes.CDLL(None)
+    assert not runtime.cudaMalloc(ctypes.byref(address), ctypes.c_size_t(14 * GIB))
     try:
-        steps(model, optimizer, rows=32 * ROWS)
+        steps(model, optimizer, rows=MANY_ROWS)
     finally:
-        standin().cudaFree(address)
+        runtime.cudaFree(address)
 
 
 def limit(model, optimizer):
     torch.cuda.set_per_process_memory_fraction(0.125)
     try:
-        steps(model, optimizer, rows=32 * ROWS)
+        steps(model, optimizer, rows=MANY_ROWS)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
 
@@ -104,7 +105,7 @@ def kept_graphs(model, optimizer):
 
 def held_from_the_start(model, optimizer):
     checkpoint = allocate(14 * GIB)
-    steps(model, optimizer, rows=32 * ROWS)
+    steps(model, optimizer, rows=MANY_ROWS)
     del checkpoint
 
 
@@ -130,7 +131,7 @@ def tries_smaller_batches(model, optimizer):
 
 def resumes_with_a_large_state(model, optimizer):
     optimizer.state[next(model.parameters())]["moments"] = allocate(14 * GIB)
-    steps(model, optimizer, rows=32 * ROWS)
+    steps(model, optimizer, rows=MANY_ROWS)
 
 
 # These look like the ones above, and are none of them.
@@ -173,7 +174,7 @@ WORDS = {
 
 
 def run_out(cause, folder, caught):
-    model = Stack(width=16 * WIDTH if cause == "optimizer" else WIDTH)
+    model = Stack(width=WIDE if cause == "optimizer" else WIDTH)
     optimizer = torch.optim.SGD(model.parameters())
     with (
         contextlib.nullcontext() if caught else pytest.raises(torch.OutOfMemoryError),
@@ -203,12 +204,15 @@ def test_each_cause_gets_its_own_verdict(tmp_path, capsys, cause):
     evidence = stage(cause, tmp_path)["evidence"]
     assert (evidence["verdict"], evidence["fatal"]) == (cause, True), evidence
     assert sum(evidence["part_bytes"].values()) == evidence["reserved_bytes"]
+    if not ON_STANDIN:
+        return
     assert main(["why", "--json", str(tmp_path)]) == 0
     [finding] = json.loads(capsys.readouterr().out)["runs"][0]["findings"]
     said = f"{finding['sentence']} {finding['advice']}"
     assert [name for name, words in WORDS.items() if re.search(words, said)] == [cause], said
 
 
+@pytest.mark.standin
 @pytest.mark.parametrize("caught", [False, True])
 def test_the_evidence_is_from_before_the_stack_unwound(tmp_path, caught):
     oom = stage("activations", tmp_path, caught=caught)

@@ -22,7 +22,7 @@ import otel_train
 from tests.support.cuda import own_device
 
 FOLDER, RANK = Path(sys.argv[1]), int(os.environ["RANK"])
-ON_GPU = "CUDA_STANDIN" in os.environ
+ON_GPU = "ON_GPU" in os.environ
 DEVICE, IS_ODD = "cuda" if ON_GPU else "cpu", RANK == 1
 
 

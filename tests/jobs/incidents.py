@@ -23,7 +23,7 @@ import otel_train
 from tests.support.cuda import LAUNCH_QUEUE, launch_with_gil, own_device
 
 FOLDER, RANK = Path(sys.argv[1]), int(os.environ["RANK"])
-ON_GPU = "CUDA_STANDIN" in os.environ
+ON_GPU = "ON_GPU" in os.environ
 DEVICE = "cuda" if ON_GPU else "cpu"
 # These end by themselves. They go first, while the machine is quiet.
 FINITE = ("collate", "nan", "spike")
@@ -68,9 +68,9 @@ def run_ahead(run, tensor):
     dist.all_reduce(tensor)
     if RANK == 2:
         time.sleep(5)  # so that its GPU falls silent only after its stall has opened
-    for _ in range(LAUNCH_QUEUE):
+    for _ in range(8 * LAUNCH_QUEUE):
         if RANK == 0:
-            launch_with_gil()
+            launch_with_gil(tensor)
         else:
             with run.phase("data"):
                 pass

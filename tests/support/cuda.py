@@ -34,7 +34,8 @@ from tests.support.cuda import *
 @functools.cache
 def standin():
     library = ctypes.CDLL("libcuda.so.1")
-    library.standin_count.restype = ctypes.c_long
+    if ON_STANDIN:
+        library.standin_count.restype = ctypes.c_long
     return library
 
 
@@ -44,8 +45,12 @@ def calls(name):
 
 
 def own_device():
-    """Select this rank's card, as a script under torchrun does."""
-    torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    """Select this rank's card, as a script under torchrun does. Ranks may have to share one."""
+    rank, cards = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
+    if int(os.environ["WORLD_SIZE"]) > cards:
+        # NCCL refuses two ranks on one card, unless it takes them for two hosts.
+        os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    torch.cuda.set_device(device := torch.device("cuda", rank % cards))
     return device
 
 
@@ -72,25 +77,32 @@ def gpu_work(seconds):
         torch.cuda._sleep(int(seconds * _cycles_per_second()))
 
 
+@functools.cache
+def _gate():
+    return torch.zeros(1, dtype=torch.int32).pin_memory()
+
+
 def hold_device():
-    """Queue a kernel on the stand-in that runs until `release_device`."""
-    standin().standin_hold(_stream())
+    """Queue work that lasts until `release_device`."""
+    address, value = ctypes.c_uint64(_gate().data_ptr()), _gate().item() + 1
+    assert not standin().cuStreamWaitValue32_v2(_stream(), address, value, 0)
 
 
-def launch_with_gil():
-    """Launch a kernel on the stand-in as most extensions do, without letting go of the GIL."""
-    ctypes.PyDLL("libcuda.so.1").standin_run_for(_stream(), ctypes.c_double(0))
+def launch_with_gil(tensor):
+    """Launch work as most extensions do, without letting go of the GIL."""
+    address, size = ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.nbytes)
+    ctypes.PyDLL(None).cudaMemsetAsync(address, 0, size, _stream())
 
 
 def release_device():
-    standin().standin_release()
+    ctypes.c_int32.from_address(_gate().data_ptr()).value += 1
 
 
 @contextlib.contextmanager
 def device_held():
     hold_device()
     # A sync inside the block would otherwise hang the test, and not fail it.
-    (rescue := threading.Timer(120, release_device)).start()
+    (rescue := threading.Timer(120 if ON_STANDIN else 10, release_device)).start()
     try:
         yield
     finally:

@@ -118,6 +118,9 @@ class Facts:
     target_steps: int | None = None
     # By how much the global rank of its pipeline's last stage exceeds that of the first.
     pipeline_span: int | None = None
+    # Plain values with their secrets masked. They are read only for the run log.
+    trainer_settings: Mapping[str, Any] | None = None
+    optimizer_settings: tuple[Mapping[str, Any], ...] = ()
     loop: LoopProfile | None = None
 
 

@@ -31,6 +31,8 @@ class Trainer(NamedTuple):
     token_flops: Callable[[Any], Any] | None = None
     # A DeviceMesh with named axes that the model does not show, or None.
     mesh: Callable[[Any], Any] | None = None
+    # How it was configured, by name. This must not wait for a device or for another rank.
+    settings: Callable[[Any], Mapping[str, Any]] | None = None
 
 
 class StageInput(NamedTuple):

@@ -21,6 +21,7 @@ from otel_train.probe.analysis.optimizers import Optimizers
 from otel_train.probe.analysis.ownership import Ownership
 from otel_train.probe.bugs.watch import LoopWatch
 from otel_train.probe.compat import private
+from otel_train.probe.configured import ConfiguredSettings
 from otel_train.probe.device.selection import DeviceSelection
 from otel_train.probe.errors import Errors
 from otel_train.probe.forwards.tracker import ForwardTracker
@@ -73,6 +74,9 @@ class Probe:
             settings,
         )
         self.loop = LoopWatch(recorder, clock, patcher, ownership, settings.disabled_patches)
+        if settings.log_dir is not None:
+            configured = ConfiguredSettings(facts, clock, patcher, optimizers)
+            self.surroundings.under_trainer.add(configured.read_trainer)
         if settings.layer_stats_every is not None:
             layers = LayerStats(recorder, clock, ownership, optimizers, settings.layer_stats_every)
             layers.subscribe(patcher)

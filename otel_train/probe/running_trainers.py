@@ -62,6 +62,16 @@ def read_token_flops() -> float | None:
     return None
 
 
+def read_settings() -> dict[str, Any] | None:
+    """The class and the settings of the outermost running trainer that gives any."""
+    found = None
+    for trainer, _, running in _running_trainers():
+        with tolerating(*_MOVED):
+            if trainer.settings is not None:
+                found = {"class": type(running).__name__, **trainer.settings(running)}
+    return found
+
+
 def add_axes(evidence: Evidence) -> None:
     """What a running trainer knows of the layout."""
     for trainer, _, running in _running_trainers():

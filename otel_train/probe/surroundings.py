@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from otel_train.core.records import Layout
 from otel_train.core.settings import Settings
+from otel_train.core.subscribers import Subscribers
 from otel_train.probe.analysis import structure
 from otel_train.probe.analysis.layout.discovery import Discovery
 from otel_train.probe.analysis.ownership import Ownership
@@ -30,6 +31,8 @@ class Surroundings:
         )
         self.discovery.evidence_providers.add(add_axes)
         self.expects_trainer = True
+        # Called inside the first forward, and inside that of each later trainer.
+        self.under_trainer: Subscribers[[]] = Subscribers()
         self._recorder = recorder
         self._clock = clock
         self._ownership = ownership
@@ -56,6 +59,7 @@ class Surroundings:
         if self.expects_trainer:
             self.expects_trainer = False
             self._read_trainers()
+            self.under_trainer.notify()
         if not self._clock.updates:
             self._ownership.note_callers()
             self.discovery.settle_early()

@@ -18,7 +18,7 @@ from otel_train.core.plugins import declared_in
 from otel_train.core.profile import Profile
 from otel_train.core.records import Facts, Record, ScalarRecord, Snapshot, StepRecord
 from otel_train.core.settings import Settings
-from otel_train.runlog import lead, rows
+from otel_train.runlog import environment, lead, rows
 from otel_train.runlog.outlet import MAX_ROWS, Outlet
 from otel_train.runlog.output import Output, OutputContext
 from otel_train.runlog.rows import Row
@@ -57,6 +57,11 @@ class Journal:
         # Python forgets the script's name as it ends.
         script = getattr(sys.modules.get("__main__"), "__file__", None)
         self._source = Path(script).absolute().parent if script else Path.cwd()
+        self._command: Row = {}
+        if settings.log_dir is not None:
+            with faults.shield("export", "reading the script's arguments"):
+                self._command = environment.command()
+        self._configured: tuple[object, ...] | None = None  # as of the last `settings` row
         self._lock = threading.Lock()
         self._records: deque[tuple[StepRecord | ScalarRecord | LayerRecord, float]]
         self._records = deque(maxlen=50 * MAX_ROWS)
@@ -97,7 +102,7 @@ class Journal:
                 and self._description["labels"]["run_id"] != snapshot.labels["run_id"]
             ):
                 self._start_anew()
-            batch = self._rows(snapshot, final)
+            batch = self._rows(snapshot, facts, final)
             for outlet in self._outlets if batch else ():
                 outlet.put(batch)
             if self._undecided is not None:
@@ -116,8 +121,9 @@ class Journal:
                 outlet.sink.take_back()
         self._carried = [row for row in self._undecided or () if row["type"] in _CARRIED]
         self._outlets, self._description, self._undecided = [], None, []
+        self._configured = None
 
-    def _rows(self, snapshot: Snapshot, final: bool) -> list[Row]:
+    def _rows(self, snapshot: Snapshot, facts: Facts, final: bool) -> list[Row]:
         now, clock = time.time(), time.perf_counter()
         batch, description = [], rows.description(snapshot)
         if self._description is None:
@@ -125,6 +131,7 @@ class Journal:
             self._open(snapshot, on_every_rank=True)
         elif description != self._description:
             batch.append(rows.info_row(snapshot, now))
+        batch += self._settings_rows(facts, now)
         # A sample goes ahead of the steps, so that the first line has the memory.
         if self._description is None or (not final and clock - self._sampled_at >= SAMPLE_SECONDS):
             self._sampled_at = clock
@@ -141,6 +148,17 @@ class Journal:
                 batch.append(rows.scalars_row(record, now - clock + at))
         batch += [self._incidents.popleft().to_row(now) for _ in range(len(self._incidents))]
         return [*batch, self._sample(snapshot, now, final=True)] if final else batch
+
+    def _settings_rows(self, facts: Facts, now: float) -> list[Row]:
+        """One at first, and another whenever more has become known."""
+        configured = facts.trainer_settings, facts.optimizer_settings, facts.on_accelerator
+        if self._settings.log_dir is None or configured == self._configured:
+            return []
+        self._configured = configured
+        known = {"trainer": facts.trainer_settings, "optimizers": list(facts.optimizer_settings)}
+        with self._faults.shield("export", "reading the packages' versions"):
+            known["versions"] = environment.versions(on_accelerator=facts.on_accelerator)
+        return [rows.settings_row(self._command | {k: v for k, v in known.items() if v}, now)]
 
     def _sample(self, snapshot: Snapshot, now: float, *, final: bool) -> Row:
         row, profile = rows.sample_row(snapshot, now, final=final), self._profile

@@ -103,6 +103,11 @@ def info_row(snapshot: Snapshot, at: float) -> Row:
     return _row("info", at, **description(snapshot))
 
 
+def settings_row(settings: Row, at: float) -> Row:
+    """What tells the run from others. A later row of the process takes this one's place."""
+    return _row("settings", at, **settings)
+
+
 def step_row(step: StepRecord, at: float) -> Row:
     row = _row("step", at, global_step=step.global_step)
     for name in STEP_NUMBERS:

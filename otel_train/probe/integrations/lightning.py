@@ -15,6 +15,24 @@ _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _TRAINERS = tuple(f"{package}.trainer.trainer" for package in _PACKAGES)
 _LOGGING = tuple(f"{p}.trainer.connectors.logger_connector.logger_connector" for p in _PACKAGES)
 _FABRICS = ("lightning.fabric.fabric", "lightning_fabric.fabric")
+# The arguments of its Trainer that it keeps under their own names.
+_SETTINGS = (
+    *("max_epochs", "min_epochs", "max_steps", "min_steps", "precision", "num_nodes"),
+    *("num_devices", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm"),
+    *("limit_train_batches", "limit_val_batches", "overfit_batches", "val_check_interval"),
+    *("check_val_every_n_epoch", "log_every_n_steps", "reload_dataloaders_every_n_epochs"),
+)
+
+
+def _settings(trainer: Any) -> dict[str, Any]:
+    """With what the module and the data module have kept by `save_hyperparameters`."""
+    settings = {name: getattr(trainer, name, None) for name in _SETTINGS}
+    settings["strategy"] = type(trainer.strategy).__name__
+    settings["callbacks"] = [type(callback).__name__ for callback in trainer.callbacks]
+    for name, holder in (("model", trainer.lightning_module), ("data", trainer.datamodule)):
+        if hyperparameters := getattr(holder, "hparams", None):
+            settings[name] = hyperparameters
+    return settings
 
 
 def _total_steps(trainer: Any) -> Any:
@@ -81,7 +99,10 @@ LIBRARY = Library(
         Reporter,
         only_with="lightning_utilities",
     ),
-    trainers=tuple(Trainer(m, "fit", attrgetter("global_step"), _total_steps) for m in _TRAINERS),
+    trainers=tuple(
+        Trainer(m, "fit", attrgetter("global_step"), _total_steps, settings=_settings)
+        for m in _TRAINERS
+    ),
     wrappers={"_FabricModule": "_original_module"},
     live_attributes=("_trainer", "_fabric"),
     versions=Versions("lightning", "2.2", "2.6", ("pytorch-lightning", "lightning-fabric")),

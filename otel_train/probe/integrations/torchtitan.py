@@ -6,7 +6,7 @@ The rest of torchtitan is plain torch: named meshes, FSDP2 with gradients summed
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -36,6 +36,20 @@ def _context_mesh(trainer: Any) -> Any:
     engine = getattr(trainer, "engine", None)
     axes = trainer.parallel_dims if engine is None else engine.parallelism_context
     return axes.get_optional_mesh("cp")
+
+
+def _settings(trainer: Any) -> dict[str, Any]:
+    """Of the model's own config, which spells out every layer, only the top level is kept."""
+    settings = _fields(trainer.config)
+    for name in ("model", "model_spec"):  # of 0.4 and of 0.3
+        if is_dataclass(model := settings.get(name)):
+            plain = {k: v for k, v in _fields(model).items() if isinstance(v, int | float | str)}
+            settings[name] = {"class": type(model).__qualname__, **plain}
+    return settings
+
+
+def _fields(config: Any) -> dict[str, Any]:
+    return {field.name: getattr(config, field.name, None) for field in fields(config)}
 
 
 def _before_chunks(report: Reporter, *_: Any) -> None:
@@ -128,6 +142,7 @@ LIBRARY = Library(
             attrgetter("config.training.steps"),
             attrgetter("metrics_processor.num_flops_per_token"),
             _context_mesh,
+            _settings,
         ),
     ),
     primers=tuple((module, "init_optim_state") for module in _OPTIMIZERS),

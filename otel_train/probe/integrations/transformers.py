@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import fields
 from operator import attrgetter
 from typing import Any
 
@@ -26,6 +27,12 @@ _OURS = frozenset(
         "train_tokens_per_second",
     }
 )
+
+
+def _settings(trainer: Any) -> dict[str, Any]:
+    """Its TrainingArguments. Their properties are left alone, since some set up the devices."""
+    names = (field.name for field in fields(trainer.args) if field.init)
+    return {name: getattr(trainer.args, name, None) for name in names}
 
 
 def _before_log(report: Reporter, args: Args, kwargs: Kwargs) -> tuple[Any, Any]:
@@ -59,7 +66,13 @@ LIBRARY = Library(
         only_with="transformers",
     ),
     trainers=(
-        Trainer(_TRAINER, "train", attrgetter("state.global_step"), attrgetter("state.max_steps")),
+        Trainer(
+            _TRAINER,
+            "train",
+            attrgetter("state.global_step"),
+            attrgetter("state.max_steps"),
+            settings=_settings,
+        ),
     ),
     model_packages=("transformers", "transformers_modules"),
     hook_packages=("transformers",),

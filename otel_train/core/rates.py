@@ -1,10 +1,12 @@
-"""Rates and MFU. The endpoint, the console, the mirrors and the report all get theirs here."""
+"""Rates, MFU and the median loss. Every view of a run gets them here."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
+# Wherever a "median loss" is shown, it is that of the last this many finite losses.
+MEDIAN_LOSS_STEPS = 20
 AMOUNTS = ("tokens", "samples", "flops")
 # Not every step has each amount, so each is summed beside the time of the steps that do.
 _SECONDS = {name: f"{name} seconds" for name in AMOUNTS}

@@ -30,12 +30,12 @@ class Account:
     run: RunState
     verdict: Verdict  # the first current finding, or else how the run is doing
     findings: tuple[Finding, ...]
-    # In words and in figures. Only logs go back to a run's first start.
-    goodput: tuple[Finding, dict[str, Any]] | None = None
+    # In words, if time was lost, and in figures. Only logs go back to a run's first start.
+    goodput: tuple[Finding | None, dict[str, Any]] | None = None
 
     def section(self, section: Section) -> list[Finding]:
-        findings = (*self.findings, self.goodput[0]) if self.goodput else self.findings
-        return [finding for finding in findings if finding.section == section]
+        findings = (*self.findings, self.goodput[0] if self.goodput else None)
+        return [finding for finding in findings if finding and finding.section == section]
 
     @property
     def budget(self) -> Budget | None:

@@ -50,22 +50,23 @@ def test_the_parts_add_up_to_the_wall_time_and_to_the_gpu_hours(tmp_path):
         old, new = before.get(part_, 0), after.get(part_, 0)
         assert (seconds, life.rank_seconds[part_]) == pytest.approx((old + new, 4 * old + 2 * new))
     assert life.goodput == pytest.approx(101 / 487)
-    assert life.checkpoint_interval == pytest.approx((2 * 20 * 287) ** 0.5)
 
 
-def test_the_report_gives_the_split_and_suggests_an_interval(tmp_path):
+def test_the_report_gives_the_split(tmp_path):
     text, _ = as_report(write(tmp_path, *map(troubled, range(4))))
     assert "Steps took 23% of that time: backward (11%), waiting for data (6%) and forward" in text
     assert "downtime (41%), stalls (27%), checkpoints (4%), start-up (4%) and eval (1%)." in text
     assert "Goodput is 20.7%: of the 8 min since the run first started, across 1 restart," in text
     assert "GPU-hours Kept steps 2 min 20.7% 0.0839 Repeated steps 11 s 2.3% 0.0122" in text
-    assert "saving every 2 min loses the least time. It saved every 5 min." in text
 
 
 def test_why_gives_the_split_too(tmp_path):
     text = output_of("why", write(tmp_path, *map(troubled, range(4))))
-    assert "In GPU-hours: kept steps 0.0839, repeated steps 0.0122, downtime 0.222," in text
-    assert "saving every 2 min" in text
+    assert "The rest went to downtime (3 min), stalls (2 min), checkpoints (20 s)," in text
+    # 4 ranks lose 340 s, and then 2 lose 46 s.
+    assert "That is 0.4 GPU-hours." in text
+    assert "waiting for data or for a rank does not lower it" in text
+    assert "saving every" not in text
     assert why(tmp_path)["toy"]["goodput"]["goodput"] == pytest.approx(101 / 487)
 
 
@@ -101,11 +102,32 @@ def test_the_time_after_a_step(tmp_path, end):
     assert {"startup": 9, "kept": 5, **parts} == known(seconds)
 
 
-def test_no_interval_is_suggested_without_a_failure_or_without_a_checkpoint(tmp_path):
-    assert life_in(write(tmp_path, [*STEPS, ended("finished", 50, checkpoint=9)])).advice() is None
-    assert (
-        "no checkpoint was seen" in life_in(write(tmp_path, [*STEPS, ended("lost", 15)])).advice()
-    )
+def test_an_interval_is_suggested_only_after_two_failures_and_a_checkpoint(tmp_path):
+    def life_after(*ends, saves=True):
+        rows = []
+        for number, end in enumerate(ends):
+            own = part(range(50 * number + 1, 50 * number + 51), float, at=100 * number, end=end)
+            rows += delay(own, 50 * number + 25, "checkpoint", 4) if saves else own
+        return life_in(write(tmp_path, rows))
+
+    for life in (life_after("finished"), life_after("lost"), life_after("lost", "finished")):
+        assert (life.advice(), life.to_json()["suggested_checkpoint_seconds"]) == (None, None)
+    # Each of three starts runs for 10 s of start-up, 49 s of steps and 4 s of saving.
+    life = life_after("lost", "failed", "finished")
+    assert life.checkpoint_interval == pytest.approx((2 * 4 * 189 / 2) ** 0.5)
+    assert "saving every 27 s loses the least time. It saved every 63 s." in life.advice()
+    assert "no checkpoint was seen" in life_after("lost", "lost", saves=False).advice()
+
+
+@pytest.mark.parametrize(
+    ("phase", "seconds", "has_lost"),
+    [("other", 2, False), ("eval", 60, False), ("checkpoint", 60, False), ("other", 60, True)],
+)
+def test_only_a_stall_or_a_repeat_is_a_loss_to_a_run_of_one_start(
+    tmp_path, phase, seconds, has_lost
+):
+    rows = delay(part(range(1, 61), float), 30, phase, seconds)
+    assert life_in(write(tmp_path, rows)).has_lost_time == has_lost
 
 
 def test_a_real_kill_and_resume_gives_the_goodput_of_the_scripts_own_timestamps(node):

@@ -38,6 +38,10 @@ _PART_OF_PHASE = {
     IDLE_PHASE: "downtime",
 }
 _RECENT_STEPS = 20
+# A run that never restarted has lost time once its stalls and repeated steps take this share.
+_LOST_SHARE = 0.01
+# One failure says nothing of how often they come.
+_FAILURES_FOR_A_RATE = 2
 
 
 @dataclass
@@ -68,6 +72,12 @@ class Lifetime:
         return self.seconds["kept"] / self.wall_seconds if self.wall_seconds else None
 
     @property
+    def has_lost_time(self) -> bool:
+        """Whether the goodput is worth showing. Start-up, evals and checkpoints are no loss."""
+        lost = self.seconds["repeated"] + self.seconds["stall"]
+        return self.restarts > 0 or lost >= max(STALL_SECONDS, _LOST_SHARE * self.wall_seconds)
+
+    @property
     def unit(self) -> str:
         return "GPU-hours" if self.on_gpus else "rank-hours"
 
@@ -80,7 +90,7 @@ class Lifetime:
     @property
     def checkpoint_interval(self) -> float | None:
         """Young's: the interval at which saving and repeating together cost least."""
-        if not (self.failures and self.checkpoints):
+        if self.failures < _FAILURES_FOR_A_RATE or not self.checkpoints:
             return None
         return math.sqrt(2 * self._checkpoint_seconds * self._uptime / self.failures)
 
@@ -97,21 +107,28 @@ class Lifetime:
         return (
             f"Goodput is {formats.percent(self.goodput)}: of the "
             f"{formats.duration(self.wall_seconds)} since the run first started,{restarts} "
-            f"{formats.duration(self.seconds['kept'])} went into steps that were kept."
+            f"{formats.duration(self.seconds['kept'])} went into steps that were kept. "
+            "It counts a slow step in full, so waiting for data or for a rank does not lower it."
         )
 
     def split(self) -> str:
-        parts = [
-            f"{words} {self.hours(part)}" for part, words in PARTS.items() if self.seconds[part]
-        ]
-        return f"In {self.unit}: {', '.join(parts)}."
+        """The parts other than the kept steps, the longest first."""
+        rest = [part for part in PARTS if part != "kept"]
+        least = self.wall_seconds / 1000
+        shown = sorted((p for p in rest if self.seconds[p] > least), key=lambda p: -self.seconds[p])
+        if not shown:
+            return "Next to no time went to anything else."
+        parts = (f"{PARTS[part]} ({formats.duration(self.seconds[part])})" for part in shown)
+        hours = sum(self.rank_seconds[part] for part in rest) / 3600
+        price = f" That is {hours:,.1f} GPU-hours." if self.on_gpus and hours >= 0.1 else ""
+        return f"The rest went to {formats.listed(parts)}.{price}"
 
     def advice(self) -> str | None:
-        if not self.failures:
+        if self.failures < _FAILURES_FOR_A_RATE:
             return None
         history = (
-            f"It was cut short {'once' if self.failures == 1 else f'{self.failures:,} times'} in "
-            f"{formats.duration(self._uptime)} of running"
+            f"It was cut short {self.failures:,} times in {formats.duration(self._uptime)} of "
+            "running"
         )
         if self.checkpoint_interval is None:
             return (

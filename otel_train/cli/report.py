@@ -7,7 +7,7 @@ from pathlib import Path
 
 from otel_train.cli import logs
 from otel_train.core import extras
-from otel_train.incidents import markup
+from otel_train.incidents import markup, words
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +30,7 @@ def main(arguments: argparse.Namespace) -> int:
         with logs.opened(arguments.folders) as sources, logs.writing(path, sources) as file:
             with logs.reading("Reading", sources) as reader:
                 histories = [History(source, reader) for source in sources]
-            file.write(render(histories, list(map(findings_of, sources)), markup.STYLE))
+            findings = list(map(findings_of, sources))
+            file.write(render(histories, findings, markup.STYLE, words.PARTS))
     print(f"Wrote {path}")
     return 0

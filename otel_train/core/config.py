@@ -10,11 +10,12 @@ import enum
 import hashlib
 import json
 import re
+import sys
 import types
 import uuid
 from collections import Counter
-from collections.abc import Mapping, Sequence, Set
-from itertools import pairwise
+from collections.abc import Iterator, Mapping, Sequence, Set
+from itertools import count, pairwise
 from pathlib import PurePath
 from typing import Any
 
@@ -25,6 +26,8 @@ from otel_train.core.stored import json_number
 
 _MAX_DEPTH = 12
 _MAX_ITEMS = 1000
+# Of settings that nobody has passed to us: in one container, in all of them, and in one text.
+_FOUND_ITEMS, _FOUND_VALUES, _FOUND_CHARACTERS = 300, 3000, 2000
 _NAME = re.compile(r"[\w.-]+")
 _VOLATILE = re.compile(r"(-+|\+*)([\w.-]*[._-])?(local[-_]rank|resume[\w.-]*|ckpt[-_]path)")
 _AS_TEXT = (PurePath, datetime.date, datetime.timedelta, decimal.Decimal, uuid.UUID, range)
@@ -40,6 +43,33 @@ def read_config(name: str, value: Any) -> dict[str, Any]:
     _plain(value, ())  # which finds its secrets, so that the next pass masks them everywhere
     result: dict[str, Any] = _plain(value, ())
     return result
+
+
+def read_found_config(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """As `read_config`, for a trainer's settings, which may hold a vocabulary or a dataset."""
+    visits = count()
+    return read_config("settings", {k: _pruned(v, visits, 0) for k, v in settings.items()})
+
+
+def _pruned(value: Any, visits: Iterator[int], depth: int) -> Any:
+    """A copy of bounded size. It calls no `__getitem__` of the script's, and no resolver."""
+    next(visits)
+    if type(value).__module__ in ("omegaconf.dictconfig", "omegaconf.listconfig"):
+        value = sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=False)
+    if isinstance(value, str):
+        return value if len(value) <= _FOUND_CHARACTERS else f"<{len(value):,} characters>"
+    if isinstance(value, Mapping | Sequence | Set):
+        if not isinstance(value, dict | list | tuple | set | frozenset):
+            return f"<{type(value).__name__}>"
+        items: Any = value
+    elif (items := _fields(value)) is None:
+        return value
+    if len(items) > _FOUND_ITEMS or depth > _MAX_DEPTH or next(visits) > _FOUND_VALUES:
+        return f"<{len(items):,} items>"
+    if isinstance(items, dict):
+        return {key: _pruned(item, visits, depth + 1) for key, item in items.items()}
+    ordered = sorted(items, key=str) if isinstance(items, Set) else items
+    return [_pruned(item, visits, depth + 1) for item in ordered]
 
 
 def is_volatile(name: str) -> bool:

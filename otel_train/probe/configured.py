@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from otel_train.core.config import read_config
+from otel_train.core.config import read_found_config
 from otel_train.core.facts import FactSheet
 from otel_train.core.interruptions import tolerating
 from otel_train.probe.analysis.optimizers import Optimizers
@@ -43,7 +43,7 @@ class ConfiguredSettings:
     def _read_trainer(self) -> None:
         if (settings := read_settings()) is None:
             return
-        self._facts.learn(trainer_settings=read_config("the trainer's settings", settings))
+        self._facts.learn(trainer_settings=read_found_config(settings))
         if self._after_update not in self._clock.after_update.all:
             self._read_in, self._first_groups = set(), {}
             self._clock.after_update.add(self._after_update)
@@ -62,8 +62,7 @@ class ConfiguredSettings:
             if settings not in found and len(found) < _MAX_OPTIMIZERS:
                 found.append(settings)
         if found:
-            plain = tuple(read_config("an optimizer's settings", settings) for settings in found)
-            self._facts.learn(optimizer_settings=plain)
+            self._facts.learn(optimizer_settings=tuple(map(read_found_config, found)))
 
 
 def _on_host(values: Mapping[str, Any]) -> dict[str, Any]:

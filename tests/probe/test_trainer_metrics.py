@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import otel_train
 from tests.support.models import Gpt, clean, ids, loss_of, model_t
-from tests.support.run_logs import strict_rows
+from tests.support.run_logs import last_settings, strict_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -41,7 +41,8 @@ def fit(model, folder, **options):
 def test_the_trainers_numbers_become_custom_scalars_at_their_steps(tmp_path):
     with otel_train.instrument(model := model_t(), log_dir=tmp_path, run_id="r") as run:
         run.log({"mine": 7})
-        history = fit(model, tmp_path / "trainer")
+        options = {"learning_rate": 0.003, "warmup_steps": 9, "hub_token": "swordfish"}
+        history = fit(model, tmp_path / "trainer", **options)
     custom = clean(run).custom
     assert (custom["rewards/margins"], custom["mine"]) == (0.5, 7)
     assert not custom.keys() & {"note", "loss", "grad_norm", "learning_rate", "train_loss"}
@@ -51,6 +52,10 @@ def test_the_trainers_numbers_become_custom_scalars_at_their_steps(tmp_path):
         (row["step"], pytest.approx(row["eval_loss"])) for row in history if "eval_loss" in row
     ]
     assert len(logged) == 2
+    settings = last_settings(tmp_path / "r")
+    assert settings["trainer"].items() >= (options | {"hub_token": "***"}).items()
+    assert settings["optimizers"][0]["lr"] == 0.003
+    assert settings["versions"]["transformers"] == transformers.__version__
 
 
 @pytest.mark.parametrize("case", ["turned off", "another model's trainer"])
@@ -70,8 +75,9 @@ def test_lomo_under_the_trainer_keeps_the_trainers_count(tmp_path, micro_batches
 
 
 class Task(lightning.LightningModule):
-    def __init__(self):
+    def __init__(self, width=8):
         super().__init__()
+        self.save_hyperparameters()
         self.net = Gpt()
 
     def training_step(self, batch):
@@ -86,13 +92,16 @@ class Task(lightning.LightningModule):
 
 
 @pytest.mark.parametrize("every", [1, 50])
-def test_lightnings_metrics_come_with_no_logger(every):
-    run = otel_train.instrument(task := Task())
+def test_lightnings_metrics_come_with_no_logger(tmp_path, every):
+    run = otel_train.instrument(task := Task(width=24), log_dir=tmp_path, run_id="r")
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, log_every_n_steps=every, **quiet)
     trainer.fit(task, DataLoader(ids(6), 2), DataLoader(ids(4), 2))
     expected = {"reward": 12, "val_loss": trainer.callback_metrics["val_loss"].item()}
     assert clean(run).custom == expected
+    run.close()
+    expected = {"max_epochs": 1, "precision": "32-true", "model": {"width": 24}}
+    assert last_settings(tmp_path / "r")["trainer"].items() >= expected.items()
 
 
 def test_the_scripts_names_push_out_a_trainers_when_there_is_no_room():

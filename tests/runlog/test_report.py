@@ -1,5 +1,4 @@
 import html
-import json
 import re
 
 import pytest
@@ -28,9 +27,13 @@ def test_it_says_where_the_time_went_and_merges_ranks_and_restarts(tmp_path):
         "toy It trained 81 steps on 2 ranks in 3 min, and finished. Steps took 46% of that time: "
         "backward (23%), waiting for data (12%) and forward (12%). The rest went to downtime "
         "(45%) and start-up (9%). It restarted once and repeated 11 steps. "
-        "The loss went from 4.5000 to 2.5000. The median step ran at 200 tokens/s. There is no MFU"
+        "The loss went from 4.5000 to a median of 2.5000 in the last 20 steps. Over all its "
+        "starts, a step took 1.0 s on average, at 200 tokens/s. There is no MFU"
     )
-    assert "Across the restarts of toy from step 1 from step 31 lr 1 2 All settings" in text
+    assert (
+        "Across the restarts of toy from step 1 from step 31 lr 1 2 What else differs is not"
+        in text
+    )
     highest, mean = charts["Loss"]["traces"]
     assert (mean["y"], highest["y"]) == ([4.5] * 30 + [2.5] * 51, [5] * 30 + [3] * 51)
     assert [step for step, _ in charts["Loss"]["restarts"]] == [31]
@@ -51,9 +54,9 @@ def test_thinning_keeps_each_spike_and_marks_what_is_not_finite(tmp_path):
     ("attempts", "words"),
     [
         ([[5, 4, "NaN", "NaN"]], "from 5.0000 to nan. It was not finite in 2 steps. The first was"),
-        ([[5, "Infinity", 3]], "to 3.0000. It was not finite in 1 step. The first was step 2."),
+        ([[5, "Infinity", 3]], "of 4.0000 in the last 2 steps. It was not finite in 1 step. The"),
         ([["NaN", "NaN"]], "The loss was not finite in any step."),
-        ([[5, "NaN"], [5, 4]], "to 4.0000. It was not finite in steps that were later repeated."),
+        ([[5, "NaN"], [5, 4]], "It was not finite in steps that were later repeated."),
     ],
 )
 def test_it_hides_no_loss_that_is_not_finite(tmp_path, attempts, words):
@@ -131,18 +134,17 @@ def test_a_flood_of_slow_steps_hides_no_other_incident(tmp_path):
 
 def test_a_run_that_never_stepped_still_has_a_report(tmp_path):
     text, charts = as_report(write(tmp_path, part([], float, end="failed")))
-    assert (
-        "It trained 0 steps on 1 rank in 9.0 s, and failed. The time went to" in text and not charts
-    )
+    assert "It trained 0 steps in 9.0 s, and failed. The time went to" in text and not charts
 
 
 def test_several_runs_draw_in_chromium_with_no_error_no_request_and_names_as_text(tmp_path):
     scalars = row("scalars", 11, global_step=1, values={MARKUP: 1})
-    named = part(range(1, 9), float, run_id=MARKUP, config={MARKUP: MARKUP, "same": 1})
+    config = {"<b>": "<img src=x>", MARKUP: MARKUP, "same": 1}
+    named = part(range(1, 9), float, run_id=MARKUP, config=config)
     write(tmp_path / "a", [*named, scalars, spike(4, summary=MARKUP)])
     write(tmp_path / "b", part(range(1, 9), float, run_id="b", config={"same": 1}))
     text, charts = as_report(tmp_path)
-    assert f"Between runs {MARKUP} b {MARKUP} {json.dumps(MARKUP)} (not set) All" in text
+    assert f"<b> <img src=x> (not set) {MARKUP} {MARKUP} (not set) What else" in text
     assert len(charts["Loss"]["traces"]) == 2
 
     page = drawn(tmp_path / "report.html", tmp_path)
@@ -150,5 +152,5 @@ def test_several_runs_draw_in_chromium_with_no_error_no_request_and_names_as_tex
     assert body.count('class="plot js-plotly-plot"') == len(charts)
     assert "<title>2 runs" in page and "<img" not in re.sub(r'="[^"]*"', "", body)
     legends = re.findall(r'<text class="legendtext"(?:[^">]|"[^"]*")*>(.*?)</text>', body)
-    assert MARKUP in map(html.unescape, legends)
+    assert any(legend.startswith("<b>=<img src=x>") for legend in map(html.unescape, legends))
     assert body.count(">▼</text>") == len(charts) - 1  # all but the other run's phases

@@ -127,3 +127,7 @@ def wandb_config_and_tags(folder):
         config |= _items(record.run.config.update) | _items(record.config.update)
         tags |= set(record.run.tags)
     return config, tags
+
+
+def last_settings(folder):
+    return [row for row in strict_rows(folder / "rank-0.jsonl") if row["type"] == "settings"][-1]

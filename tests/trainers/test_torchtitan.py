@@ -12,6 +12,7 @@ from tests.support.cuda import mfu_of
 from tests.support.incidents import why
 from tests.support.manual import blocks
 from tests.support.processes import ROOT
+from tests.support.run_logs import last_settings
 from tests.trainers.titan_cases import Case, run_cases
 
 (GUIDE,) = (code for code in blocks("docs/guides/large-trainers.md") if "model_parts" in code)
@@ -134,7 +135,15 @@ def check_waits(case, ranks):
         assert now["part_seconds"]["recomputation"] < now["phase_seconds"]["backward"]
 
 
-COMMON = (check_progress, check_flops, check_parameters)
+def check_settings(case, ranks):
+    (log,) = ranks[0].folder.glob("logs/*/rank-0.jsonl")
+    settings = last_settings(log.parent)
+    assert settings["trainer"]["training"]["steps"] == case.steps
+    assert "AdamW" in [optimizer["class"] for optimizer in settings["optimizers"]]
+    assert settings["versions"]["torchtitan"].startswith("0.")
+
+
+COMMON = (check_progress, check_flops, check_parameters, check_settings)
 ON_CPU_CHECKS = (*COMMON, check_values, check_scalars, check_times, check_waits)
 
 

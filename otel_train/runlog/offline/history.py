@@ -48,6 +48,7 @@ class Part:
     """What one process wrote."""
 
     opening: Row  # the `run` row, brought up to date by `info` rows
+    settings: Row | None = None  # its last `settings` row
     state: str | None = None
     first_step: int | None = None
     steps: int = 0
@@ -65,6 +66,8 @@ class Part:
         self.has_nonfinite_loss |= not all(map(math.isfinite, losses))
         for row in _of(rows, "info"):
             self.opening = {**self.opening, **row, "at": self.opening["at"]}
+        for row in _of(rows, "settings"):
+            self.settings = row
         for row in _of(rows, "end"):
             self.state = str(row.get("state"))
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from otel_train.core import formats
+from otel_train.core.rates import MEDIAN_LOSS_STEPS
 from otel_train.core.records import IDLE_PHASE, STEP_PHASES
 from otel_train.runlog.offline.history import Column, History
+from otel_train.runlog.offline.report.results import final_loss, speed_of
 
 _WORDS = {"startup": "start-up", "data": "waiting for data", "checkpoint": "checkpoints"}
 _WORDS |= {"optimizer": "the optimizer", "other": "the rest of the loop", "generate": "generation"}
@@ -45,8 +47,8 @@ def _overview(history: History, seconds: float) -> str:
     last = history.parts[-1]
     end = _ENDS.get(str(history.state), "has no recorded end: it is still running, or was killed")
     steps = formats.count(len(history.steps.steps), "step")
-    ranks = formats.count(last.world_size, "rank")
-    return f"It trained {steps} on {ranks} in {formats.duration(seconds)}, and {end}."
+    ranks = f" on {last.world_size:,} ranks" if last.world_size > 1 else ""
+    return f"It trained {steps}{ranks} in {formats.duration(seconds)}, and {end}."
 
 
 def _loss(history: History, column: Column) -> list[str]:
@@ -57,10 +59,10 @@ def _loss(history: History, column: Column) -> list[str]:
     finite, bad = losses[is_finite], steps[~is_finite]
     if not len(finite):
         return ["The loss was not finite in any step."]
-    end = losses[-1]
-    if is_finite[-1]:
-        end = np.median(finite[-max(min(len(finite) // 20, 100), 1) :])
-    said = [f"The loss went from {formats.loss(finite[0])} to {formats.loss(end)}."]
+    end = formats.loss(final_loss(history))
+    if is_finite[-1] and len(finite) > 1:
+        end = f"a median of {end} in the last {min(len(finite), MEDIAN_LOSS_STEPS)} steps"
+    said = [f"The loss went from {formats.loss(finite[0])} to {end}."]
     if len(bad):
         said.append(f"It was not finite in {formats.count(len(bad), 'step')}.")
         said.append(f"The first was step {bad[0]:,}.")
@@ -70,14 +72,16 @@ def _loss(history: History, column: Column) -> list[str]:
 
 
 def _results(history: History) -> list[str]:
-    columns = history.columns()
-    losses = columns["loss"]()
+    losses = history.steps.mean("loss")
     sentences = _loss(history, losses)
-    tokens, mfu = (columns[name]().compressed() for name in ("tokens_per_second", "mfu"))
-    speeds = [formats.scaled(float(np.median(tokens))) + " tokens/s"] if len(tokens) else []
-    speeds += [f"{formats.percent(float(np.median(mfu)))} MFU"] if len(mfu) else []
-    sentences += [f"The median step ran at {' and '.join(speeds)}."] if speeds else []
-    known = {"loss": losses.count(), "mfu": len(mfu) or len(history.steps.steps) < 2}
+    if (speed := speed_of(history)) is not None:
+        tokens = speed.per_second.get("tokens")
+        rates = [f"{formats.scaled(tokens)} tokens/s"] if tokens else []
+        rates += [f"{formats.percent(speed.mfu)} MFU"] if speed.mfu is not None else []
+        step = "Over all its starts, a step" if len(history.parts) > 1 else "A step"
+        at = f", at {formats.listed(rates)}" if rates else ""
+        sentences.append(f"{step} took {formats.duration(speed.step_seconds)} on average{at}.")
+    known = {"loss": losses.count(), "mfu": speed is None or speed.mfu is not None}
     return sentences + [sentence for name, sentence in _MISSING.items() if not known[name]]
 
 

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from otel_train.core.records import PHASES
+from otel_train.core.scalars import is_bookkeeping, is_eval
 from otel_train.runlog.offline.history import Column, Curves
 from otel_train.runlog.offline.report.marks import Mark, placed
+from otel_train.runlog.offline.report.overview import COLOURS, colour_of
 from otel_train.runlog.offline.report.thinning import extremes, means
 from otel_train.runlog.offline.table import Steps, Table
 
-# Okabe and Ito's colours, which stay apart for the colour-blind.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#8c6d31")
 _PHASE_COLOURS = {
     "startup": "#f0e442",
     "data": "#d55e00",
@@ -45,11 +45,16 @@ _MEMORY = {
 
 @dataclass
 class Chart:
+    """One plot. The page's script reads these fields."""
+
     title: str
     note: str = ""
     tick_format: str = "~g"
     from_zero: bool = True
     wide: bool = False
+    is_loss: bool = False  # the page can smooth it, and give it a log axis
+    # None leaves it to the number of lines. With many runs, the table is the key to the colours.
+    has_legend: bool | None = None
     traces: list[dict[str, Any]] = field(default_factory=list)
     # Steps at which a run went on after a restart, each with the run's colour.
     restarts: list[tuple[int, str]] = field(default_factory=list)
@@ -68,18 +73,31 @@ def _label(text: str) -> str:
 class Charts:
     """All the plots of a report."""
 
-    def __init__(self, runs: Sequence[tuple[str, Curves]], marks: Sequence[Sequence[Mark]]) -> None:
-        """`marks` holds each run's."""
+    def __init__(
+        self,
+        runs: Sequence[tuple[str, Curves]],
+        marks: Sequence[Sequence[Mark]],
+        eval_name: str | None,
+    ) -> None:
+        """`marks` holds each run's. `eval_name` is the scalar that is plotted beside the loss."""
+        self._eval_name = eval_name
         self._runs = runs
         self._marks = marks
         self.scalars = list(dict.fromkeys(name for _, history in runs for name in history.custom))
         lines = sum(20 + min(len(history.custom), MAX_SCALARS) for _, history in runs)
         self._buckets = max(min(_ALL_BUCKETS // lines, _MAX_BUCKETS), 8)
 
+    def _of_ranks(self, note: str) -> str:
+        """Nothing, if every run is a single process."""
+        sizes = (part.world_size for _, history in self._runs for part in history.parts)
+        return note if max(sizes) > 1 else ""
+
     def _each(self, chart: Chart) -> Iterator[tuple[Curves, str, str]]:
         drawn = []
+        if len(self._runs) > 1:
+            chart.has_legend = len(self._runs) <= len(COLOURS)
         for index, (name, history) in enumerate(self._runs):
-            colour, before = COLOURS[index % len(COLOURS)], len(chart.traces)
+            colour, before = colour_of(index), len(chart.traces)
             yield history, name, colour
             if len(chart.traces) > before:
                 steps = [part.first_step for part in history.parts[1:]]
@@ -98,7 +116,7 @@ class Charts:
                     named = mark._replace(
                         description=f"{mark.description}, in {self._runs[index][0]}"
                     )
-                    marks.append((named, COLOURS[index % len(COLOURS)]))
+                    marks.append((named, colour_of(index)))
         steps = [step for trace in chart.traces for step in trace["x"][:1] + trace["x"][-1:]]
         span = max(steps, default=0) - min(steps, default=0)
         chart.marks = placed(marks, span * (1 if chart.wide else 2))
@@ -149,7 +167,10 @@ class Charts:
         return chart
 
     def _loss(self) -> Chart:
-        chart = Chart("Loss", "The mean across ranks.", from_zero=False, wide=True)
+        chart = Chart(
+            "Loss", self._of_ranks("The mean across ranks."), from_zero=False, is_loss=True
+        )
+        chart.wide = self._eval_name is None
         for history, name, colour in self._each(chart):
             columns, steps = history.columns(), history.steps.steps
             mean, highest = columns["loss"](), columns["loss_max"]()
@@ -191,7 +212,7 @@ class Charts:
         return chart
 
     def _memory(self) -> Chart:
-        chart = Chart("Memory, GiB", "On the rank where it is highest.")
+        chart = Chart("Memory, GiB", self._of_ranks("On the rank where it is highest."))
         for history, name, colour in self._each(chart):
             dashes = ("solid", "dash", "dot", "dashdot")
             fields = [field for field in _MEMORY if field in history.samples.names]
@@ -201,10 +222,13 @@ class Charts:
                 self._line(chart, history.samples.steps, gibibytes, label, colour, dash)
         return chart
 
-    def _phases(self) -> Iterator[Chart]:
+    def phases(self) -> Iterator[Chart]:
         for index, (name, history) in enumerate(self._runs):
             title = "Seconds per step, by phase" + (f": {name}" if len(self._runs) > 1 else "")
-            chart = Chart(title, "The mean across ranks. Each process's first step is left out.")
+            chart = Chart(
+                title,
+                f"{self._of_ranks('The mean across ranks. ')}A start's first step is left out.",
+            )
             timed = ~np.ma.getmaskarray(history.steps.mean("step_seconds"))
             phases, buckets = history.phases(), self._buckets // 4
             for phase in filter(phases.__contains__, PHASES) if timed.any() else ():
@@ -223,14 +247,27 @@ class Charts:
                     )
             chart.restarts = [(p.first_step, "#333") for p in history.parts[1:] if p.first_step]
             self._mark(chart, [index])
-            yield chart
+            if chart.traces:
+                yield chart
+
+    def _scalar(self, chart: Chart, scalar: str) -> Chart:
+        for history, name, colour in self._each(chart):
+            table = history.custom.get(scalar, Table())
+            self._line(chart, table.steps, table.mean("value"), name, colour)
+        return chart
+
+    def losses(self) -> list[Chart]:
+        charts = [self._loss()]
+        if (name := self._eval_name) is not None:
+            charts.append(
+                self._scalar(Chart("Eval loss", name, from_zero=False, is_loss=True), name)
+            )
+        return [chart for chart in charts if chart.traces]
 
     def training(self) -> list[Chart]:
         charts = [
-            self._loss(),
             self._throughput(),
-            self._of_steps(Chart("MFU", "The mean across ranks.", "~%"), "mfu"),
-            *self._phases(),
+            self._of_steps(Chart("MFU", self._of_ranks("The mean across ranks."), "~%"), "mfu"),
             self._memory(),
             self._of_steps(Chart("Gradient norm", "Before clipping."), "grad_norm"),
             self._learning_rates(),
@@ -239,10 +276,8 @@ class Charts:
         return [chart for chart in charts if chart.traces]
 
     def custom(self) -> list[Chart]:
-        charts = []
-        for scalar in sorted(self.scalars[:MAX_SCALARS]):
-            charts.append(chart := Chart(scalar, from_zero=False))
-            for history, name, colour in self._each(chart):
-                table = history.custom.get(scalar, Table())
-                self._line(chart, table.steps, table.mean("value"), name, colour)
+        """The evals come first, and a trainer's bookkeeping last."""
+        names = [name for name in self.scalars[:MAX_SCALARS] if name != self._eval_name]
+        names.sort(key=lambda name: (is_bookkeeping(name), not is_eval(name), name))
+        charts = [self._scalar(Chart(name, from_zero=False), name) for name in names]
         return [chart for chart in charts if chart.traces]

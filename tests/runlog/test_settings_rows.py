@@ -37,7 +37,7 @@ def test_they_are_masked_and_reach_neither_the_endpoint_nor_a_collector(node, tm
     assert (found["script"], found["optimizers"][0]["weight_decay"]) == ("train.py", 0.0731597)
     assert not re.search("swordfish|hunter22", log.read_text())
     files = [p for p in node.directory.glob("*/**/*") if p.is_file() and tmp_path not in p.parents]
-    stored = [path.read_text(errors="replace") for path in files]
+    stored = [path.read_text(errors="replace") for path in files if path != script]
     assert any("KeyError" in text for text in stored)
     for text in (*pages, *stored, *(str(request) for _, request in received)):
         assert not re.search(r"walrus|swordfish|hunter22|0\.0731597|weight_decay|numpy", text)

@@ -142,6 +142,16 @@ def test_no_part_is_blamed_without_evidence(tmp_path, slow, sentence):
     assert as_report(tmp_path)[0].partition("Run Ended")[0].strip() == f"2 runs {sentence}".strip()
 
 
+def test_users_text_stays_text_in_the_opening_sentences(tmp_path):
+    line = {"file": "<i>.py", "line": 1, "function": "<lambda>", "share": 0.9}
+    slow = {"steps": 10, "phase_seconds": {"forward": 7.5, "data": 12.5}, "lines": {"data": [line]}}
+    trial(tmp_path, "a", "--mix <img>", evals=[1], data=1.25, more={"profile": slow})
+    trial(tmp_path, "b", "--mix <hr>", evals=[2])
+    text, _ = as_report(tmp_path)
+    assert text.startswith("2 runs mix=<img> has the lowest") and "1.0 s for mix=<hr>." in text
+    assert "1.2 s against 250 ms, mostly in <lambda> (<i>.py:1)." in text
+
+
 def test_an_old_logs_settings_are_called_unknown(tmp_path):
     shutil.copytree(ROOT / "tests/data/run-log-format-1", tmp_path / "sample")
     write(tmp_path / "bare", part(range(1, 9), float, run_id="bare"))

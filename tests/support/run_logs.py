@@ -68,7 +68,7 @@ def as_report(folder):
 
 
 def words_of(markup):
-    inline = re.sub(r"</?(span|code)\b[^>]*>", "", markup)
+    inline = re.sub(r"</?(span|code|b)\b[^>]*>", "", markup)
     return " ".join(html.unescape(re.sub(r"<[^>]+>", " ", inline)).split())
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -39,13 +40,13 @@ class RunBudget(NamedTuple):
 class Timed(NamedTuple):
     """A run whose speed is known."""
 
-    label: str
+    label: str  # as HTML
     speed: Speed
     budget: RunBudget | None
 
 
 def slower_runs(runs: Sequence[Timed], words: Mapping[str, str]) -> list[str]:
-    """What makes each of the slowest runs slow. `words` names the parts."""
+    """What makes each of the slowest runs slow, as HTML. `words` names the parts."""
     found = [slowness for run in runs if (slowness := _slowness(run, runs, words))]
     sentences = [sentence for _, sentence in sorted(found, key=lambda pair: -pair[0])]
     if (more := len(sentences) - _MAX_SENTENCES) > 0:
@@ -105,7 +106,11 @@ def _causes(slow: RunBudget, fast: RunBudget, words: Mapping[str, str]) -> Itera
     for parts, budget in ((ours, slow), (theirs, fast)):
         parts[_CORE_WAIT] = budget.core_wait * sum(parts.values())
     growth[_CORE_WAIT] = ours[_CORE_WAIT] - theirs[_CORE_WAIT]
-    named = [part for part in sorted(growth, key=lambda p: -growth[p]) if growth[part] >= gap / 4]
+    # A part that alone would make the run slower is named however busy the host was.
+    alone = max((gap - growth[_CORE_WAIT]) / 2, (_SLOWER - 1) * sum(fast.parts.values()))
+    named = [
+        p for p in sorted(growth, key=lambda p: -growth[p]) if growth[p] >= min(gap / 4, alone)
+    ]
     if sum(growth[part] for part in named[:2]) < gap / 2:
         yield "No single part of the step explains that."
         return
@@ -113,5 +118,5 @@ def _causes(slow: RunBudget, fast: RunBudget, words: Mapping[str, str]) -> Itera
         lead = "Next comes" if index else "The largest difference is in"
         what = "the wait for a free CPU core" if part == _CORE_WAIT else words[part]
         times = (formats.duration(parts.get(part, 0.0)) for parts in (ours, theirs))
-        line = f", mostly in {slow.lines[part]}" if part in slow.lines else ""
+        line = f", mostly in {html.escape(slow.lines[part])}" if part in slow.lines else ""
         yield f"{lead} {what}: {' against '.join(times)}{line}."

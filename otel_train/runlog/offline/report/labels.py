@@ -79,7 +79,7 @@ def _has_same_name(one: Setting, other: Setting) -> bool:
 
 
 def _has_related_name(one: Setting, other: Setting) -> bool:
-    """As `--grad-accum` and `gradient_accumulation_steps` have, or `--bs` and `train_batch_size`."""
+    """As `--grad-accum` and `gradient_accumulation_steps` have, or `--bs` and `batch_size`."""
     short, long = sorted((one.words, other.words), key=len)
     is_within = bool(short) and all(any(w.startswith(own) for w in long) for own in short)
     initials = "".join(word[0] for word in long)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import colorsys
+import html
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,7 @@ from otel_train.runlog.offline.report.marks import Mark
 # Okabe and Ito's colours, which stay apart for the colour-blind.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#8c6d31")
 _MAX_SETTINGS = 6
+_CORE_WAIT_SHOWN = 0.05  # of a step
 _ENDS = {"finished": "Finished", "failed": "Failed", "stopped": "Stopped", "lost": "Killed"}
 # A crash shows in how the run ended or in its restarts, and a slow step spoils no result.
 _MINOR_INCIDENTS = {"crash", "slow step"}
@@ -58,6 +60,10 @@ class Run:
     @property
     def heading(self) -> str:
         return self.label if self.name in self.label else f"{self.label} ({self.name})"
+
+    @property
+    def in_bold(self) -> str:
+        return f"<b>{html.escape(self.label)}</b>"
 
     @property
     def ending(self) -> str:
@@ -101,13 +107,14 @@ class Overview:
         self.longest_step = max((run.speed.step_seconds for run in runs if run.speed), default=0)
         used = {p for run in runs if run.budget for p, s in run.budget.parts.items() if s}
         self.parts = {part: look for part, look in PARTS.items() if part in used}
+        self.has_core_waits = any(r.budget and r.budget.core_wait >= _CORE_WAIT_SHOWN for r in runs)
         # An image model has no tokens.
         units = {unit for run in runs if run.speed for unit in run.speed.per_second}
         self.unit = "samples" if "samples" in units and "tokens" not in units else "tokens"
 
     def verdict(self, part_words: Mapping[str, str]) -> list[str]:
-        """Which run has won, and why some were slower."""
-        timed = [Timed(run.label, run.speed, run.budget) for run in self.runs if run.speed]
+        """Which run has won, and why some were slower, as HTML."""
+        timed = [Timed(run.in_bold, run.speed, run.budget) for run in self.runs if run.speed]
         slower = budgets.slower_runs(timed, part_words)
         return [*self._winner(), *slower]
 
@@ -115,7 +122,7 @@ class Overview:
         first, second = map(_best_eval_loss, self.runs[:2])
         if (own := self.runs[0].eval_loss) is None or not math.isfinite(second):
             return []
-        lowest = f"the lowest {self.eval_name}, {formats.loss(first)}"
+        lowest = f"the lowest {html.escape(str(self.eval_name))}, {formats.loss(first)}"
         if formats.loss(first) == formats.loss(second):
             tied = [
                 r.label
@@ -124,8 +131,8 @@ class Overview:
             ]
             return [f"{formats.count(len(tied), 'run')} share {lowest}."]
         return [
-            f"{self.runs[0].label} has {lowest} at step {own.best_step:,}. "
-            f"The next is {formats.loss(second)}, for {self.runs[1].label}."
+            f"{self.runs[0].in_bold} has {lowest} at step {own.best_step:,}. "
+            f"The next is {formats.loss(second)}, for {self.runs[1].in_bold}."
         ]
 
     def notes(self) -> list[str]:

@@ -7,6 +7,7 @@ import pytest
 from tests.support import garbage
 from tests.support.ports import free_port
 from tests.support.processes import PRELUDE
+from tests.support.run_logs import last_settings
 
 UNEDITED = garbage.SCRIPT + PRELUDE.replace(", otel_train", "")
 RUN = ("-m", "otel_train", "run")
@@ -16,7 +17,7 @@ def models(scrape):
     return [sample.labels["model"] for sample in scrape.select("train_run_info")]
 
 
-def test_arguments_exit_code_and_traceback_stay_the_scripts_own(node):
+def test_arguments_exit_code_and_traceback_stay_the_scripts_own(node, tmp_path):
     source = """
         import json
         print(json.dumps([sys.argv, __name__, sys.path, sys.flags.optimize]))
@@ -24,12 +25,17 @@ def test_arguments_exit_code_and_traceback_stay_the_scripts_own(node):
         raise ValueError("the script's own")
     """
     command = [node.write(source, prelude=UNEDITED), "-m", "--help", "a b", "--"]
-    plain, ours = node.python("-O", *command), node.python("-O", *RUN, *command)
+    plain, ours = (
+        node.python("-O", *command),
+        node.python("-O", *RUN, *command, OTEL_TRAIN_LOG_DIR=tmp_path),
+    )
     assert json.loads(ours.finish(1).out) == json.loads(plain.finish(1).out)
     lines = [line for line in ours.err.splitlines() if not line.startswith("otel-train:")]
     assert lines == plain.err.splitlines()
     scrape = node.scrape()
     assert (scrape.states(), scrape.value("train_tokens_total")) == ({0: "failed"}, 24)
+    (log,) = tmp_path.glob("*/rank-0.jsonl")
+    assert last_settings(log.parent)["arguments"] == command[1:]
 
 
 def test_a_module_runs_and_the_code_that_main_returns_is_seen(node):

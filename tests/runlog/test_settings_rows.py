@@ -14,19 +14,19 @@ from otel_train.core.config import read_found_config
 from otel_train.runlog import environment
 from tests.support.collectors import http_collector
 from tests.support.models import clean
-from tests.support.processes import PRELUDE, eventually, get
+from tests.support.processes import eventually, get
 from tests.support.run_logs import last_settings
 
 
 def test_they_are_masked_and_reach_neither_the_endpoint_nor_a_collector(node, tmp_path):
-    source = "optimizer.param_groups[0]['weight_decay'] = 0.0731597\ntrain(3)\nraise KeyError"
-    script = node.write(source, prelude=PRELUDE.replace(", otel_train", ""))
+    source = "otel_train.instrument(model)\n"
+    source += "optimizer.param_groups[0]['weight_decay'] = 0.0731597\ntrain(3)\nraise KeyError"
     arguments = ["--corpus", "walrus", "--hf-token", "swordfish", "url=s3://me:hunter22@bucket"]
     with http_collector() as (url, received):
         variables = {f"OTEL_{signal}_EXPORTER": "otlp" for signal in ("TRACES", "LOGS")}
         variables |= {"OTEL_METRICS_EXPORTER": "prometheus,otlp", "OTEL_TRAIN_LOG_DIR": tmp_path}
         variables |= {"OTEL_EXPORTER_OTLP_ENDPOINT": url}
-        node.python("-m", "otel_train", "run", script, *arguments, **variables).finish(1)
+        node.script(source, *arguments, **variables).finish(1)
         pages = [
             get(node.url.replace("/metrics", path)) for path in ("/metrics", "/incidents", "/")
         ]
@@ -37,7 +37,7 @@ def test_they_are_masked_and_reach_neither_the_endpoint_nor_a_collector(node, tm
     assert (found["script"], found["optimizers"][0]["weight_decay"]) == ("train.py", 0.0731597)
     assert not re.search("swordfish|hunter22", log.read_text())
     files = [p for p in node.directory.glob("*/**/*") if p.is_file() and tmp_path not in p.parents]
-    stored = [path.read_text(errors="replace") for path in files if path != script]
+    stored = [path.read_text(errors="replace") for path in files if path.name != "train.py"]
     assert any("KeyError" in text for text in stored)
     for text in (*pages, *stored, *(str(request) for _, request in received)):
         assert not re.search(r"walrus|swordfish|hunter22|0\.0731597|weight_decay|numpy", text)

@@ -99,6 +99,7 @@ def test_it_opens_with_which_run_won_and_why_one_was_slower(tmp_path):
             {"optimizers": [{"class": "Adam", "eps": 1}], "versions": {"nccl": "2.10"}},
             [("optimizer", "SGD", "Adam"), ("nccl", "2.1", "2.10")],
         ),
+        ({"config": {"lr": 1, "token": "***"}}, {"arguments": "--lr 2"}, [("lr", "1", "2")]),
         ({"trainer": {"seed": 1}}, {}, []),  # which ended before its trainer was seen
     ],
 )

@@ -20,6 +20,9 @@ _CORE_WAIT = "core wait"
 _WORK = {"ranks": "ranks", "tokens": "tokens a step", "samples": "samples a step"}
 _WORK |= {"flops": "FLOPs a step"}
 
+# By what factor a run is slower, and the sentences that say so.
+Slowness = tuple[float, str]
+
 
 class RunBudget(NamedTuple):
     """A run's mean step over all its starts."""
@@ -43,36 +46,44 @@ class Timed(NamedTuple):
     label: str  # as HTML
     speed: Speed
     budget: RunBudget | None
+    parameters: object
 
 
 def slower_runs(runs: Sequence[Timed], words: Mapping[str, str]) -> list[str]:
-    """What makes each of the slowest runs slow, as HTML. `words` names the parts."""
-    found = [slowness for run in runs if (slowness := _slowness(run, runs, words))]
-    sentences = [sentence for _, sentence in sorted(found, key=lambda pair: -pair[0])]
-    if (more := len(sentences) - _MAX_SENTENCES) > 0:
+    """What makes the slowest runs slow, as HTML. `words` names the parts.
+
+    A run that is slower at the same work is the greater surprise, so those come first.
+    """
+    alike = sorted(filter(None, (_at_same_work(run, runs, words) for run in runs)), reverse=True)
+    sentences = [sentence for _, sentence in alike[:_MAX_SENTENCES]]
+    if (more := len(alike) - _MAX_SENTENCES) > 0:
         others = "1 more run is" if more == 1 else f"{more} more runs are"
-        sentences[_MAX_SENTENCES:] = [f"{others} also at least a tenth slower than another."]
-    return sentences
+        return [*sentences, f"{others} slower than another that does the same work."]
+    unlike = sorted(filter(None, (_at_other_work(run, runs) for run in runs)), reverse=True)
+    return sentences + [sentence for _, sentence in unlike[:1]]
 
 
-def _slowness(
-    run: Timed, runs: Sequence[Timed], words: Mapping[str, str]
-) -> tuple[float, str] | None:
-    """By what factor it is slower, and why. Only steps with the same work are compared by part."""
-    ours = run.speed
-    alike = (other for other in runs if is_same_load(ours.work, other.speed.work))
+def _at_same_work(run: Timed, runs: Sequence[Timed], words: Mapping[str, str]) -> Slowness | None:
+    alike = (other for other in runs if is_same_load(run.speed.work, other.speed.work))
     peer = min(alike, key=lambda other: other.speed.step_seconds)
-    if _is_slower(factor := ours.step_seconds / peer.speed.step_seconds, ours, peer.speed):
-        seconds, theirs = (formats.duration(r.speed.step_seconds) for r in (run, peer))
-        said = [f"A step of {run.label} takes {seconds}, against {theirs} for {peer.label}."]
-        if run.budget and peer.budget:
-            said += _causes(run.budget, peer.budget, words)
-        return factor, " ".join(said)
+    factor = run.speed.step_seconds / peer.speed.step_seconds
+    if not _is_slower(factor, run.speed, peer.speed):
+        return None
+    seconds, theirs = (formats.duration(one.speed.step_seconds) for one in (run, peer))
+    said = [f"A step of {run.label} takes {seconds}, against {theirs} for {peer.label}."]
+    if run.budget and peer.budget:
+        said += _causes(run.budget, peer.budget, words)
+    return factor, " ".join(said)
+
+
+def _at_other_work(run: Timed, runs: Sequence[Timed]) -> Slowness | None:
+    """Against the same model with another batch or number of ranks, where no part compares."""
+    ours = run.speed
     if (unit := next((u for u in ("tokens", "samples") if u in ours.per_second), None)) is None:
         return None
-    peer = max(runs, key=lambda other: other.speed.per_second.get(unit, 0.0))
-    rate, best = ours.per_second[unit], peer.speed.per_second[unit]
-    work = peer.speed.work
+    peers = (other for other in runs if other.parameters == run.parameters)
+    peer = max(peers, key=lambda other: other.speed.per_second.get(unit, 0.0))
+    rate, best, work = ours.per_second[unit], peer.speed.per_second[unit], peer.speed.work
     unlike = [name for name, own in ours.work.items() if not is_same_load({name: own}, work)]
     if not unlike or not _is_slower(best / rate, ours, peer.speed):
         return None

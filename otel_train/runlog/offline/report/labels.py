@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from otel_train.core.config import is_volatile
-from otel_train.core.masking import name_words
+from otel_train.core.masking import MASK, name_words
 from otel_train.runlog.offline.report import configs
 from otel_train.runlog.offline.report.configs import (
     ARGUMENT,
@@ -92,8 +92,10 @@ def _repeats(later: Setting, first: Setting) -> bool:
         (a.meaning, b.meaning) for a, b in zip(first.values, later.values, strict=True) if a and b
     ]
     given = [pair for pair in pairs if not {None, "null"}.intersection(pair)]
-    if not given or any(ours != theirs for ours, theirs in given):
+    if any(ours != theirs for ours, theirs in given):
         return False
+    if not given:  # one run has it in its config, and another as an argument
+        return later.origin != first.origin and _has_same_name(later, first)
     if later.origin == first.origin:  # `dp_size` only repeats `world_size`
         return first.name == "[world_size]" and later.differs
     if not later.differs:  # it may show that the runs with no such argument have the same value
@@ -114,6 +116,8 @@ def differing(runs: Sequence[Settings]) -> list[Setting]:
         if _is_bookkeeping(name):
             continue
         setting = Setting(origin, name, _values(runs, origin, name))
+        if any(value and value.text == MASK for value in setting.values):
+            continue
         if first := next((first for first in kept if _repeats(setting, first)), None):
             pairs = zip(first.values, setting.values, strict=True)
             first.values = [(b or a) if a in (None, _UNSET) else a for a, b in pairs]

@@ -75,6 +75,8 @@ class Run:
     def troubles(self) -> str:
         kinds = dict.fromkeys(k for mark in self.findings.marks for k in mark.name.split(", "))
         words = [kind for kind in kinds if kind not in _MINOR_INCIDENTS]
+        if not math.isfinite(self.final_loss or 0.0):
+            words = ["loss not finite", *(kind for kind in words if kind != "nonfinite")]
         if restarts := len(self.history.all_parts) - 1:
             words.insert(0, formats.count(restarts, "restart"))
         if notes := len(self.history.source.notes):
@@ -114,7 +116,11 @@ class Overview:
 
     def verdict(self, part_words: Mapping[str, str]) -> list[str]:
         """Which run has won, and why some were slower, as HTML."""
-        timed = [Timed(run.in_bold, run.speed, run.budget) for run in self.runs if run.speed]
+        timed = [
+            Timed(run.in_bold, run.speed, run.budget, start.opening.get("parameters"))
+            for run, start in zip(self.runs, self._starts, strict=True)
+            if run.speed
+        ]
         slower = budgets.slower_runs(timed, part_words)
         return [*self._winner(), *slower]
 
@@ -150,6 +156,9 @@ class Overview:
             said.append(f"The table leaves out {formats.count(more, 'further difference')}.")
         if self.eval_name is None:
             said.append('No run has an eval loss. Log one with run.log({"eval_loss": ...}).')
+        without = [run.history for run in self.runs if run.eval_loss is None]
+        if (other := results.eval_loss_name(without)) is not None:
+            said.append(f"The eval loss is {self.eval_name}, so {other} is not compared with it.")
         if not any(run.speed and run.speed.mfu is not None for run in self.runs):
             said.append("MFU needs the model's FLOPs and the device's peak.")
         return said

@@ -64,6 +64,8 @@ def _pruned(value: Any, visits: Iterator[int], depth: int) -> Any:
         items: Any = value
     elif (items := _fields(value)) is None:
         return value
+    elif dataclasses.is_dataclass(value):  # its class may be the very choice, as in torchtitan
+        items = {"class": type(value).__qualname__, **items}
     if len(items) > _FOUND_ITEMS or depth > _MAX_DEPTH or next(visits) > _FOUND_VALUES:
         return f"<{len(items):,} items>"
     if isinstance(items, dict):

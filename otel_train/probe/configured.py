@@ -61,7 +61,8 @@ class ConfiguredSettings:
             settings = _settings_of(optimizer, groups, None if earlier is groups else earlier)
             if settings not in found and len(found) < _MAX_OPTIMIZERS:
                 found.append(settings)
-        if found:
+        # A wrapper that has no hyperparameters of its own says nothing beside those inside it.
+        if found := [settings for settings in found if len(settings) > 1] or found:
             self._facts.learn(optimizer_settings=tuple(map(read_found_config, found)))
 
 

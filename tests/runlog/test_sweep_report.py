@@ -100,6 +100,14 @@ def test_it_opens_with_which_run_won_and_why_one_was_slower(tmp_path):
             [("optimizer", "SGD", "Adam"), ("nccl", "2.1", "2.10")],
         ),
         ({"config": {"lr": 1, "token": "***"}}, {"arguments": "--lr 2"}, [("lr", "1", "2")]),
+        (
+            {"trainer": {"remat": None, "groups": [{"lr": 1}]}, "optimizers": [{"lr": 1}]},
+            {
+                "trainer": {"remat": {"class": "Full"}, "groups": [{"lr": 2}]},
+                "optimizers": [{"lr": 2}],
+            },
+            [("remat", "null", "Full"), ("lr", "1", "2")],
+        ),
         ({"trainer": {"seed": 1}}, {}, []),  # which ended before its trainer was seen
     ],
 )
@@ -111,10 +119,10 @@ def test_each_setting_that_differs_has_one_column(tmp_path, one, other, columns)
     assert ("No recorded setting differs, apart from" in text) == (not columns)
 
 
-def on_cpu(step_seconds, waiting_seconds):
+def on_cpu(step_seconds, waiting_seconds, data=0.25):
     cpu = {"step_seconds": step_seconds, "waiting_seconds": waiting_seconds, "threads": 1}
     cpu |= {"running_seconds": step_seconds - waiting_seconds, "cores": 1}
-    parts = {"compute": 0.75 * step_seconds, "data": 0.25 * step_seconds}
+    parts = {"compute": (1 - data) * step_seconds, "data": data * step_seconds}
     phases = {"forward": parts["compute"], "data": parts["data"]}
     return {"profile": {"steps": 10, "phase_seconds": phases, "part_seconds": parts, "cpu": cpu}}
 
@@ -132,6 +140,17 @@ def on_cpu(step_seconds, waiting_seconds):
             {"data": 1.25, "more": on_cpu(20, 10)},
             "A step of b takes 2.0 s, against 1.0 s for a. The largest difference is in the wait "
             "for a free CPU core: 1.0 s against 0 ms.",
+        ),
+        (
+            {"data": 4.25, "more": on_cpu(50, 37)},
+            "A step of b takes 5.0 s, against 1.0 s for a. The largest difference is in the wait "
+            "for a free CPU core: 3.7 s against 0 ms.",
+        ),
+        (
+            {"data": 4.25, "more": on_cpu(50, 35, data=0.5)},
+            "A step of b takes 5.0 s, against 1.0 s for a. The largest difference is in the wait "
+            "for a free CPU core: 3.5 s against 0 ms. Next comes data loading: 2.5 s against "
+            "250 ms.",
         ),
         # Its profile is not of the steps that were slow.
         ({"data": 1.25, "more": on_cpu(10, 0)}, "A step of b takes 2.0 s, against 1.0 s for a."),

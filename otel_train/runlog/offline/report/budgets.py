@@ -15,6 +15,7 @@ from otel_train.runlog.offline.report.results import Speed
 _SLOWER, _SURE = 1.1, 3.0
 # A budget covers the steps in a log's profiles. It stands for the run if their mean is this close.
 _SAME_STEPS = 0.1
+_SWOLLEN = 0.1  # the rise in a part's share of the step
 _MAX_SENTENCES = 3
 _CORE_WAIT = "core wait"
 _WORK = {"ranks": "ranks", "tokens": "tokens a step", "samples": "samples a step"}
@@ -117,11 +118,11 @@ def _causes(slow: RunBudget, fast: RunBudget, words: Mapping[str, str]) -> Itera
     for parts, budget in ((ours, slow), (theirs, fast)):
         parts[_CORE_WAIT] = budget.core_wait * sum(parts.values())
     growth[_CORE_WAIT] = ours[_CORE_WAIT] - theirs[_CORE_WAIT]
-    # A part that alone would make the run slower is named however busy the host was.
-    alone = max((gap - growth[_CORE_WAIT]) / 2, (_SLOWER - 1) * sum(fast.parts.values()))
-    named = [
-        p for p in sorted(growth, key=lambda p: -growth[p]) if growth[p] >= min(gap / 4, alone)
-    ]
+    # A part that has grown out of proportion is named however busy the host was.
+    slow_step, fast_step = (sum(budget.parts.values()) for budget in (slow, fast))
+    swollen = [p for p in ours if ours[p] / slow_step - theirs.get(p, 0.0) / fast_step >= _SWOLLEN]
+    ordered = sorted(growth, key=lambda part: -growth[part])
+    named = [part for part in ordered if growth[part] >= (0 if part in swollen else gap / 4)]
     if sum(growth[part] for part in named[:2]) < gap / 2:
         yield "No single part of the step explains that."
         return

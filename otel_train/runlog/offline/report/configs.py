@@ -64,9 +64,13 @@ def _value(stored: Any) -> Value:
 
 
 def _flat(stored: Any, path: str) -> dict[str, Value]:
+    """A component's class stands under its own name, where another run may have null."""
+    if isinstance(stored, list) and stored and all(isinstance(item, dict) for item in stored):
+        stored = {str(index): item for index, item in enumerate(stored)}
     if not isinstance(stored, dict) or (path and not stored):
         return {path or "config": _value(stored)}
-    inner = (_flat(item, f"{path}.{key}" if path else key) for key, item in stored.items())
+    names = {key: f"{path}.{key}".removesuffix(".class") if path else key for key in stored}
+    inner = (_flat(item, names[key]) for key, item in stored.items())
     return {name: value for flat in inner for name, value in flat.items()}
 
 

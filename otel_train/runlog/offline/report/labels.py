@@ -21,6 +21,7 @@ from otel_train.runlog.offline.report.configs import (
 
 _IN_A_LABEL = 3
 _VALUE_WIDTH = 28
+_SAYS_LITTLE = ("name", "type", "enable", "enabled", *map(str, range(10)))
 _ON = Value("true", "true")
 _OFF = Value("false", "false")
 _UNSET = Value(configs.UNSET, None)
@@ -131,9 +132,9 @@ def differing(runs: Sequence[Settings]) -> list[Setting]:
 
 
 def _last_part(name: str) -> str:
-    """`optimizer.class` is the optimizer, and `model.name` the model."""
+    """`optimizer.lr` is the lr, but `model.name` is the model."""
     *path, last = name.strip("-[]").split(".")
-    return path[-1] if path and last in ("class", "name", "type", "enable", "enabled") else last
+    return path[-1] if path and last in _SAYS_LITTLE else last
 
 
 def labels(settings: Sequence[Setting], names: Sequence[str]) -> list[str]:

@@ -68,7 +68,7 @@ def as_report(folder):
 
 
 def words_of(markup):
-    inline = re.sub(r"</?(span|code)\b[^>]*>", "", markup)
+    inline = re.sub(r"</?(span|code|b)\b[^>]*>", "", markup)
     return " ".join(html.unescape(re.sub(r"<[^>]+>", " ", inline)).split())
 
 
@@ -127,3 +127,7 @@ def wandb_config_and_tags(folder):
         config |= _items(record.run.config.update) | _items(record.config.update)
         tags |= set(record.run.tags)
     return config, tags
+
+
+def last_settings(folder):
+    return [row for row in strict_rows(folder / "rank-0.jsonl") if row["type"] == "settings"][-1]

@@ -65,6 +65,13 @@ def test_it_opens_with_which_run_won_and_why_one_was_slower(tmp_path):
     assert "trainer.learning_rate 0.0001 1e-05 0.001" in text and "Goodput" not in text
 
 
+def test_with_no_eval_loss_the_lowest_training_loss_comes_first(tmp_path):
+    for name, loss in {"a": "NaN", "b": 3.0, "c": 2.0}.items():
+        write(tmp_path / name, part(range(1, 4), lambda _, loss=loss: loss, run_id=name))
+    as_report(tmp_path)
+    assert [cells[0] for cells in table_of(tmp_path)[1:]] == ["c", "b", "a"]
+
+
 @pytest.mark.parametrize(
     ("one", "other", "columns"),
     [

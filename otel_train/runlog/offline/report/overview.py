@@ -85,7 +85,7 @@ class Run:
 
 
 class Overview:
-    """The runs, with the lowest eval loss first."""
+    """The runs, with the lowest eval loss first, or else the lowest training loss."""
 
     def __init__(self, histories: Sequence[History], findings: Sequence[Findings]) -> None:
         self.eval_name = results.eval_loss_name(histories)
@@ -99,7 +99,7 @@ class Overview:
             speed = results.speed_of(history)
             budget = own.budget.fitted(speed) if own.budget else None
             runs.append(Run(name, name, history, own, *losses, speed, budget))
-        self.runs = runs = sorted(runs, key=_best_eval_loss)
+        self.runs = runs = sorted(runs, key=lambda run: (_best_eval_loss(run), _final_loss(run)))
         self._starts = [configs.last_start(run.history) for run in runs]
         self._settings = labels.differing(list(map(configs.settings_of, self._starts)))
         self.settings = self._settings[:_MAX_SETTINGS]
@@ -166,3 +166,7 @@ class Overview:
 
 def _best_eval_loss(run: Run) -> float:
     return math.inf if run.eval_loss is None or run.eval_loss.best is None else run.eval_loss.best
+
+
+def _final_loss(run: Run) -> float:
+    return math.inf if run.final_loss is None or math.isnan(run.final_loss) else run.final_loss

@@ -50,6 +50,7 @@ class Past(Stored):
     has_cycled: bool = False  # it rose again after that
     losses: Sequence[float] = ()  # of the last steps
     target_steps: int | None = None
+    was_cut_short: bool = False  # only a log shows that the start did not finish
     setup: str = ""  # equal for starts with the same config and number of ranks
 
 
@@ -153,7 +154,19 @@ def _begins_again(resume: Resume, rates: list[float]) -> bool:
     unseen = resume.after[0].step - 1 - past.step
     if resume.repeated:  # the checkpoint may lie among those, if a scaler has skipped some steps
         unseen += max(JUDGED_STEPS, past.step // 100)
-    return not (is_decay or past.has_cycled or _has_run_out(past.rates, unseen))
+    if is_decay or past.has_cycled or _has_run_out(past.rates, unseen):
+        return False
+    is_warm_up = later[-1] > later[0]
+    return not is_warm_up or _was_to_go_on(past, rates[0])
+
+
+def _was_to_go_on(past: Past, first_rate: float) -> bool:
+    """A new stage warms up again too. But it follows one that had done its work.
+
+    Nor does it take one step at the old rate, as a loaded optimizer does under a new scheduler.
+    """
+    has_old_rate = math.isclose(first_rate, past.rates[-1], rel_tol=0.2)
+    return past.was_cut_short or past.target_steps is not None or has_old_rate
 
 
 def _are_close(ours: Sequence[float], theirs: Sequence[float]) -> bool:

@@ -27,7 +27,7 @@ def earlier_steps(path: Path, step: int, started_at: float) -> tuple[Past, list[
                 if count(row["info"].get("pid")) == os.getpid() and row["at"] >= started_at - 0.002:
                     break
                 latest = [row]
-            elif row["type"] == "info":
+            elif row["type"] in ("info", "end"):
                 latest.append(row)
             elif row["type"] == "step":
                 while points and points[-1].step >= row["global_step"]:
@@ -35,6 +35,8 @@ def earlier_steps(path: Path, step: int, started_at: float) -> tuple[Past, list[
                 rates = {name: number(rate) for name, rate in row.get("learning_rates", {}).items()}
                 points.append(Point.of(row["global_step"], rates, number(row.get("loss"))))
                 described = latest
+        states = [row.get("state") for row in described if row["type"] == "end"]
+        described = [row for row in described if row["type"] != "end"]
         setup = setup_of(config_digest(described[0]["config"]), described[-1]["info"]["world_size"])
     except (AttributeError, LogError, LookupError, OSError, TypeError):
         return None
@@ -44,7 +46,8 @@ def earlier_steps(path: Path, step: int, started_at: float) -> tuple[Past, list[
             trail.add(point)
     target = max(count(row.get("target_steps")) or 0 for row in described)
     repeated = [point for point in points if step < point.step <= step + JUDGED_STEPS]
-    return trail.past(target or None, setup), repeated
+    past = trail.past(target or None, setup)
+    return past.revised(was_cut_short=states[-1:] != ["finished"]), repeated
 
 
 def _rows(path: Path) -> Iterator[Row]:

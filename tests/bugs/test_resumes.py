@@ -1,5 +1,6 @@
 """A run that stops at a checkpoint, and a second start that restores more or less of it."""
 
+import contextlib
 import copy
 import json
 
@@ -46,11 +47,16 @@ def resumed(
 ):
     """Gives the second start's count of bugs. With no `logs` it loads the run's state."""
     own, given = parts(schedule, first_rate), {"run_id": "job", "log_dir": logs}
-    with otel_train.instrument(own["model"], **given, **dict(first)) as run:
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        otel_train.instrument(own["model"], **given, **dict(first)) as run,
+    ):
         go_on(own, SAVED_AT)
         saved = {name: copy.deepcopy(part.state_dict()) for name, part in own.items()}
         state = json.loads(json.dumps(run.state_dict()))
         go_on(own, beyond)
+        if changes.get("is_interrupted"):
+            raise KeyboardInterrupt
     start = SAVED_AT - changes.get("skipped", 0)
     own = parts(schedule, changes.get("rate", first_rate))
     for name in [name for name in own if name not in forgets]:
@@ -125,6 +131,8 @@ NEW = ["scheduler", "optimizer"]
 @pytest.mark.parametrize(
     ("schedule", "forgets", "options"),
     [
+        ("warm-up", NEW, {}),
+        ("warm-up", NEW, {"beyond": 10}),
         ("warm-up", NEW, {"first": {"total_steps": SAVED_AT}}),
         ("warm-up", NEW, {"second": {"config": {"stage": 2}}}),
         ("warm-up", NEW, {"rate": 0.001}),
@@ -136,6 +144,13 @@ NEW = ["scheduler", "optimizer"]
 def test_a_new_stage_is_no_bug(tmp_path, schedule, forgets, options):
     assert resumed(schedule, forgets, **options) == 0
     assert resumed(schedule, forgets, logs=tmp_path, **options) == 0
+
+
+@pytest.mark.accuses("bug")
+@pytest.mark.parametrize("how", [{"is_interrupted": True}, {"first": {"total_steps": 500}}])
+def test_a_new_warm_up_is_a_bug_if_the_start_before_had_not_done_its_work(tmp_path, how):
+    resumed("warm-up", NEW, logs=tmp_path, **how)
+    assert outcome_in(tmp_path).forms == [("resume_mismatch", "schedule")]
 
 
 def test_it_can_be_turned_off(monkeypatch):

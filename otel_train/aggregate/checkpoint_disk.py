@@ -9,9 +9,11 @@ from statistics import median
 
 from otel_train.core.resources import DiskRecord, Save
 
-# Checkpoints that rotate pile up too at first. So the more room there is, the more of them must
-# have been kept in a row: (checkpoints kept, room for more).
-_EVIDENCE = ((4, 2), (6, 30), (12, float("inf")))
+_FEWEST_KEPT = 4  # in a row, for the disk to be growing
+_LATEST = 13  # whose sizes and times give the pace
+# Until a script deletes one, nothing shows how many it means to keep. So there is a time left only
+# once the room is for less than this share of those that it has kept in a row.
+_ROOM_SHARE = 0.1
 # The room must fall by this share of a checkpoint's own size, for the checkpoint to be the cause.
 _OWN_SHARE = 0.3
 _OVERDUE_INTERVALS = 3
@@ -19,6 +21,8 @@ _OVERDUE_INTERVALS = 3
 
 @dataclass
 class _Checkpoint:
+    """One checkpoint, and the room that it left."""
+
     save: Save
     size: int
     free: int  # the most that was seen before the next one, so after any deletion
@@ -28,8 +32,11 @@ class _Checkpoint:
 
 
 class Checkpoints:
+    """The latest checkpoints on one disk. The background thread uses it."""
+
     def __init__(self) -> None:
-        self._latest: deque[_Checkpoint] = deque(maxlen=_EVIDENCE[-1][0] + 1)
+        self._latest: deque[_Checkpoint] = deque(maxlen=_LATEST)
+        self._kept_earlier = 0  # in a row, up to the first of those
         self._free = 0
         self._needs_room = True  # it does not if the script deletes or overwrites the last first
 
@@ -44,6 +51,9 @@ class Checkpoints:
         else:
             if last is not None and size:
                 self._needs_room = last.save.paths != save.paths and last.free >= size
+            if len(self._latest) == _LATEST:
+                has_piled_up = _piles_up(self._latest[0], self._latest[1])
+                self._kept_earlier = self._kept_earlier + 1 if has_piled_up else 0
             self._latest.append(_Checkpoint(save, size, self._free))
         if self._latest and not save.has_failed:
             self._latest[-1].last_free = self._free
@@ -54,18 +64,19 @@ class Checkpoints:
         size = self._latest[-1].size if self._latest else 0
         return self._free / size if size and self._needs_room else None
 
-    def growth(self, now: float) -> tuple[float, float] | None:
-        """The bytes a second, and the time until the first checkpoint that will not fit."""
+    def growth(self, now: float) -> tuple[float, float | None] | None:
+        """The bytes a second and, if it is near, the time until a checkpoint will not fit."""
         kept = self._kept()
-        if len(kept) < _EVIDENCE[0][0]:
+        if len(kept) < _FEWEST_KEPT:
             return None
         fall = median(earlier.free - later.free for earlier, later in pairwise(kept))
         interval = (kept[-1].save.ended_at - kept[0].save.ended_at) / (len(kept) - 1)
         fitting, since = self._free // fall, now - self._latest[-1].save.ended_at
-        if not any(len(kept) >= count and fitting <= room for count, room in _EVIDENCE):
-            return None
         if since > _OVERDUE_INTERVALS * interval:
             return None
+        count = len(kept) + (self._kept_earlier if kept[0] is self._latest[0] else 0)
+        if kept[-1].free // fall / count >= _ROOM_SHARE:
+            return fall / interval, None
         return fall / interval, fitting * interval + max(interval - since, 0.0)
 
     def _kept(self) -> list[_Checkpoint]:

@@ -44,6 +44,8 @@ _RATIOS_KEPT = 5
 # What grows in the first pass over the data gets this long afterwards to level off.
 _SETTLING_SECONDS = 20.0
 _PASS_MARGIN = 1.25
+# Nothing shows how large a cache will get in a pass of unknown length. It may take this share.
+_UNSIZED_PASS_RATIO = 0.75
 _WHOLE = "whole"
 _GROWTH_FIELDS = {
     MEMORY: "host_memory_growth",
@@ -53,11 +55,15 @@ _GROWTH_FIELDS = {
 
 
 class _Outlook(NamedTuple):
+    """How one resource grows."""
+
     seconds_left: float | None
     rates: dict[str, float]  # by holder
 
 
 class ResourceTotals:
+    """Turns the readings into a snapshot's fields, on the background thread."""
+
     def __init__(self) -> None:
         self._uses: dict[tuple[str, str], tuple[float, Use]] = {}  # by resource and holder
         self._rises: dict[tuple[str, str], Rise] = defaultdict(Rise)
@@ -90,6 +96,8 @@ class ResourceTotals:
                 self._checkpoints, self._device = Checkpoints(), record.device
                 self._rises.pop((CHECKPOINT_DISK, _WHOLE), None)
             self._checkpoints.add(record)
+            if self._checkpoints.growth(at):  # so that this is not later put down to other files
+                self._rises.pop((CHECKPOINT_DISK, _WHOLE), None)
             self._use((CHECKPOINT_DISK, _WHOLE), at, record.use, steps)
         else:
             for name, use in record.uses.items():
@@ -128,11 +136,12 @@ class ResourceTotals:
         values: dict[str, Any] = {"resource_used_ratios": ratios, "resource_seconds_left": left}
         for name in RESOURCES:
             outlook = self._outlook(name, uses, now)
-            if name != CHECKPOINT_DISK and outlook and self._lasts_through_pass(outlook, now):
-                if name == MEMORY:
+            ratio = ratios.get(name, 0.0)
+            if name != CHECKPOINT_DISK and outlook and self._may_be_cache(outlook, ratio, now):
+                if name == MEMORY and self._first_pass.seconds_left is not None:
                     values["first_pass_seconds_left"] = round(self._first_pass.seconds_left, 1)
                 outlook = outlook._replace(seconds_left=None)
-            outlook = self._or_last(name, outlook, now, ratios.get(name, 0.0), has_broken)
+            outlook = self._or_last(name, outlook, now, ratio, has_broken)
             if outlook and outlook.seconds_left is not None:
                 left[name] = round(outlook.seconds_left, 1)
             if outlook and name in _GROWTH_FIELDS:
@@ -143,12 +152,14 @@ class ResourceTotals:
             values["checkpoint_room"] = math.floor(room)
         return values
 
-    def _lasts_through_pass(self, outlook: _Outlook, now: float) -> bool:
-        """Then it may be a cache, which stops growing before it comes to the limit."""
+    def _may_be_cache(self, outlook: _Outlook, ratio: float, now: float) -> bool:
+        """Whether it grows in the first pass over the data, and may stop short of the limit."""
         first = self._first_pass
         settling = max(_SETTLING_SECONDS, 3 * first.batch_seconds)
         if now - first.read_at > settling:
             return False
+        if first.seconds_left is None:
+            return ratio < _UNSIZED_PASS_RATIO
         needed = _PASS_MARGIN * first.seconds_left + settling
         return outlook.seconds_left is None or outlook.seconds_left > needed
 
@@ -181,7 +192,8 @@ class ResourceTotals:
             return None
         if name == CHECKPOINT_DISK and (growth := self._checkpoints.growth(now)):
             rate, seconds = growth
-            return _Outlook(seconds, {CHECKPOINTS: rate}) if seconds < _LONGEST_SECONDS else None
+            is_far_off = seconds is not None and seconds >= _LONGEST_SECONDS
+            return _Outlook(None if is_far_off else seconds, {CHECKPOINTS: rate})
         # Nothing but a job's own batches is likely to keep growing in /dev/shm.
         is_own = name == SHARED_MEMORY
         rate = self._rate(name, _WHOLE, whole, now) if is_own else self._others(name, whole, now)

@@ -91,7 +91,7 @@ class FirstPassRecord:
     """The first pass over the training data is under way."""
 
     read_at: float
-    seconds_left: float
+    seconds_left: float | None  # None if the data's length is not known
     batch_seconds: float
 
 

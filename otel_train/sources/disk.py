@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import re
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from itertools import islice
 
 from otel_train.core.faults import Faults
 from otel_train.core.interruptions import tolerating
-from otel_train.core.records import Facts
+from otel_train.core.records import Facts, Placement
 from otel_train.core.resources import DiskRecord, ResourceRecord, Save, filesystem_use
 from otel_train.core.sources import Source
 from otel_train.core.threads import Errands
@@ -25,6 +26,9 @@ _EARLIER_CHECKPOINTS = 32
 _MAX_FILES = 4096
 # A save that is this much smaller than the checkpoint, such as a file of predictions, is none.
 _SMALL_SHARE = 0.1
+_PEERS_MEASURED = 16
+# The ranks write their files of one checkpoint within this time of each other.
+_PEERS_SECONDS = 600.0
 
 
 def _files(paths: tuple[str, ...]) -> Iterator[str]:
@@ -35,14 +39,36 @@ def _files(paths: tuple[str, ...]) -> Iterator[str]:
             yield from (os.path.join(folder, name) for name in names)
 
 
-def _measure(save: Save) -> tuple[str, int]:
-    """Its largest file, and the bytes of all."""
+def _bytes_of_peers(path: str, placement: Placement) -> int:
+    """Of the recent files that have another rank's number where this path has our own."""
+    others = [rank for rank in range(placement.world_size or 1) if rank != placement.rank]
+    sample = others[:: len(others) // _PEERS_MEASURED + 1]
+    saved_at = os.stat(path).st_mtime
+    for digits in reversed(list(re.finditer(r"[0-9]+", path))):
+        if int(digits[0]) != placement.rank:
+            continue
+        head, tail, found = path[: digits.start()], path[digits.end() :], 0
+        for rank in sample:
+            with contextlib.suppress(OSError):
+                peer = os.stat(f"{head}{rank:0{len(digits[0])}}{tail}")
+                found += peer.st_size if abs(peer.st_mtime - saved_at) < _PEERS_SECONDS else 0
+        if found:
+            return found * len(others) // len(sample)
+    return 0
+
+
+def _measure(save: Save, placement: Placement) -> tuple[str, int]:
+    """Its largest file, and the bytes of all. A folder already holds the other ranks' files."""
     sizes = {}
     for path in islice(_files(save.paths), _MAX_FILES):
         with contextlib.suppress(OSError):
             sizes[path] = os.stat(path).st_size
     largest = max(sizes, key=sizes.__getitem__, default=save.paths[0])
-    return largest, sum(sizes.values())
+    total = sum(sizes.values())
+    for path in islice(filter(sizes.__contains__, save.paths), _PEERS_MEASURED):
+        with contextlib.suppress(OSError):
+            total += _bytes_of_peers(path, placement)
+    return largest, total
 
 
 class CheckpointDisk(Source):
@@ -68,16 +94,16 @@ class CheckpointDisk(Source):
 
     def _start(self, facts: Facts, seconds: float) -> None:
         if (save := facts.last_save) is not None and facts.placement.is_first_on_node:
-            self._errands.run(lambda: self._read(save), seconds)
+            self._errands.run(lambda: self._read(save, facts.placement), seconds)
 
-    def _read(self, save: Save) -> None:
+    def _read(self, save: Save, placement: Placement) -> None:
         self._readings = self._readings + 1 if save == self._seen else 1
         self._seen = save
         with contextlib.suppress(OSError, ValueError):
             # An asynchronous save goes on growing, so it is measured again ever more rarely.
             gone = []
             if self._readings.bit_count() == 1:
-                self._note(save, *_measure(save))
+                self._note(save, *_measure(save, placement))
                 gone = [path for path in self._earlier if not os.path.exists(path)]
                 for path in gone:
                     self._earlier.remove(path)

@@ -23,7 +23,15 @@ def nothing(*_):
     return 0
 
 
-def history(process=nothing, workers=nothing, other=nothing, seconds=600, first_pass=0, steps=int):
+def history(
+    process=nothing,
+    workers=nothing,
+    other=nothing,
+    seconds=600,
+    first_pass=0,
+    steps=int,
+    is_sized=True,
+):
     """The figures after each reading, by its time. The arguments give bytes for a time."""
     totals, draw, found = ResourceTotals(), random.Random(0), {}
     for at in (n * POLL for n in range(int(seconds / POLL) + 1)):
@@ -32,7 +40,7 @@ def history(process=nothing, workers=nothing, other=nothing, seconds=600, first_
         records = [HolderRecord(at, holder, size) for holder, size in own.items()]
         records.append(HostRecord(at, {"memory": Use(used, LIMIT)}))
         if at < first_pass:
-            records.append(FirstPassRecord(at, first_pass - at, 0.1))
+            records.append(FirstPassRecord(at, first_pass - at if is_sized else None, 0.1))
         for record in records:
             totals.add(record, 10 + steps(at))
         found[at] = totals.values(at, "running")
@@ -86,6 +94,11 @@ HEALTHY = {
         "process": lambda at, _: 50 * MIB * min(at, 300) + 1000 * at,
         "first_pass": 300,
     },
+    "a cache behind a data set of unknown length": {
+        "process": lambda at, _: 150 * MIB * min(at, 300),
+        "first_pass": 300,
+        "is_sized": False,
+    },
     "workers that begin anew in each pass": {
         "workers": lambda at, _: 20 * MIB * (at % 100),
         "first_pass": 100,
@@ -116,6 +129,14 @@ def test_the_first_pass_excuses_only_what_fits_and_only_until_it_ends():
     assert found[120]["first_pass_seconds_left"] == 120
     assert 240 < warned_at(found)[0] < 265
     assert warned_at(history(steady, first_pass=9000))[0] <= 25
+
+
+def test_a_leak_in_an_endless_pass_has_a_time_left_once_three_quarters_are_in_use():
+    found = history(lambda at, _: GIB * at / 10, first_pass=10**6, is_sized=False)
+    assert found[240]["host_memory_growth"] == {"process": pytest.approx(GIB / 10)}
+    assert "first_pass_seconds_left" not in found[240]
+    assert 470 <= warned_at(found)[0] <= 470 + POLL
+    assert found[480]["resource_seconds_left"] == {"memory": pytest.approx(150)}
 
 
 def test_a_leak_is_found_among_neighbours_and_theirs_is_not_the_ranks():
@@ -162,7 +183,7 @@ def saving(count, room, keep=10**6, others=0.0, size=GIB, name="{}"):
 
 
 @pytest.mark.parametrize("size", [GIB, 0], ids=["in place", "renamed"])
-@pytest.mark.parametrize(("count", "room"), [(4, 6.5), (6, 30.5), (12, 500.5)])
+@pytest.mark.parametrize(("count", "room"), [(4, 4.5), (11, 12.5), (91, 100.5)])
 def test_checkpoints_that_pile_up_give_the_time_of_the_first_that_will_not_fit(count, room, size):
     halfway = saving(count, room, size=size)[-2]
     fitting = int(room) - count
@@ -177,6 +198,10 @@ def test_checkpoints_that_pile_up_give_the_time_of_the_first_that_will_not_fit(c
         {"keep": 3, "room": 4.5},
         {"keep": 5, "room": 20},
         {"keep": 10, "room": 200},
+        {"keep": 10, "room": 30},
+        {"keep": 10, "room": 11.5},
+        {"keep": 30, "room": 35},
+        {"keep": 30, "room": 35, "size": 0},
         {"keep": 2, "room": 500, "others": GIB / 50},
         {"keep": 1, "room": 500, "others": GIB / 50, "size": 0, "name": "new.tmp"},
     ],

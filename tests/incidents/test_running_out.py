@@ -114,6 +114,13 @@ def test_growth_in_the_first_pass_is_a_note_unless_all_the_ranks_together_will_n
     assert account(FIRST | cache, cache).verdict.ranks == (0, 1)
 
 
+def test_growth_in_a_pass_of_unknown_length_is_a_note_until_it_has_a_time_left():
+    cache = {"host_memory_growth": {"workers": 10 * MIB}}
+    found = account(FIRST | cache, cache)
+    assert found.verdict.healthy and "that pass is not known" in found.findings[-1].sentence
+    assert account(falling(300, workers=10 * MIB), cache).verdict.ranks == (0, 1)
+
+
 def test_nothing_is_said_of_what_lasts_until_the_target_step():
     assert not account(falling(600, process=10 * MIB), target_steps=100).findings
 

@@ -19,6 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 import otel_train
+from otel_train.aggregate import checkpoint_disk
 from otel_train.core.resources import Use
 from otel_train.sources import disk, limits
 
@@ -28,9 +29,11 @@ folder, case = Path(sys.argv[1]), sys.argv[2]
 limits.POLL_SECONDS = 0.0
 limits._WORKERS_SHARE = limits._FIRST_RISING_SHARE = 1.0
 limits._limiting_cgroups = list
-limits._machine_memory = lambda: Use(60 * MIB, 100 * MIB)
+limits._machine_memory = lambda: Use(160 * MIB, 200 * MIB)
 limits.filesystem_use = lambda _: Use(0, MIB)
 disk.filesystem_use = lambda _: Use(MIB * len(os.listdir(saves)), 32 * MIB)
+if case == "disk":
+    checkpoint_disk._ROOM_SHARE = 5.0  # so that it is warned long before the disk is full
 resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
 
 

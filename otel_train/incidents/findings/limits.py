@@ -152,23 +152,37 @@ def _of_memory(reporter: RankState, growing: Sequence[RankState]) -> _Shortage |
 
 
 def _may_be_cache(shortage: _Shortage) -> bool:
-    """Whether memory grows in the first pass over the data, and will last through that."""
+    """Whether memory grows in the first pass over the data, and may last through that."""
     if shortage.resource != MEMORY or MEMORY in shortage.reporter.snapshot.resource_seconds_left:
         return False
+    if _is_in_unsized_pass(shortage.reporter):
+        return True
     passes = [rank.snapshot.first_pass_seconds_left for rank in shortage.holders]
     return all(left is not None and left < shortage.seconds_left for left in passes)
+
+
+def _is_in_unsized_pass(reporter: RankState) -> bool:
+    """A rank that knows the room gives growth with neither time left for no other reason."""
+    now = reporter.snapshot
+    return bool(now.host_memory_growth) and now.first_pass_seconds_left is None
 
 
 def _in_first_pass(shortage: _Shortage, run: RunState) -> Finding:
     is_now = run.is_going and shortage.reporter.is_running
     what = _what_grows(shortage, is_now=is_now).removesuffix(".")
     advice = words.uncapitalised(_ADVICE[MEMORY, shortage.holder or OTHER])
+    verb = "is" if is_now else "was"
+    outlook = f"The host's memory {verb} enough for that pass."
+    if _is_in_unsized_pass(shortage.reporter):
+        outlook = (
+            f"The length of that pass is not known, and {shortage.used} of the host's memory "
+            f"{verb} in use."
+        )
     return Finding(
         _KINDS[MEMORY],
         Section.NOTE,
-        f"{what} in the first pass over the data, which may be a cache that fills. The host's "
-        f"memory {'is' if is_now else 'was'} enough for that pass.",
-        advice=f"If it goes on in the next pass: {advice}",
+        f"{what} in the first pass over the data, which may be a cache that fills. {outlook}",
+        advice=f"If it does not level off: {advice}",
         origin=shortage.holders[0],
     )
 

@@ -38,6 +38,8 @@ _RUINED_STEPS = 100
 _FEW_ROWS = 8
 _FEW_VALUES = 4
 _SURELY_FAR = 10.0
+# A leap in the first steps is measured from little but that first loss, so it must go further.
+_FAR_FROM_FIRST = 50.0
 
 
 def highest_rate(step: StepRecord) -> float | None:
@@ -58,6 +60,7 @@ class _Stretch:
     ) -> None:
         self.figures, self.step, self.age = figures, step, age
         self.before = median(before[:3])  # some steps ahead of it
+        self.previous = before[-1]
         self.first: list[float] = []
         self.last: deque[float] = deque(maxlen=_BACK_STEPS)
         self.lows: deque[bool] = deque(maxlen=_RECENT_STEPS)
@@ -72,6 +75,17 @@ class _Stretch:
 
     def latest(self, steps: int) -> list[float]:
         return list(self.last)[-steps:]
+
+    @property
+    def burst(self) -> float:
+        """The most that several of its first losses in a row have reached. Noise comes singly."""
+        starts = range(len(self.first) - _FEWEST_STEPS + 1)
+        return max((min(self.first[n : n + _FEWEST_STEPS]) for n in starts), default=0.0)
+
+    @property
+    def has_leapt(self) -> bool:
+        pairs = pairwise([self.previous, *self.first[:_RECENT_STEPS]])
+        return any(later >= _FIRST_LEAP * earlier for earlier, later in pairs)
 
     def comes_from_updates(self, noise: float) -> bool:
         if max(self.first[:3]) < max(_FAR, noise**3) * self.before:
@@ -125,8 +139,7 @@ class Divergence:
                 self._back = self._extend(self._back, step, loss, _BACK * self._start)
         self._recent.append(loss)
         if self._age <= _OPENING_STEPS and self._blow_up is None and (far := self._far):
-            bar = _BLOW_UP * max(self._start, 1.0)
-            self._blow_up = far if sum(high >= bar for high in far.first) > 1 else None
+            self._blow_up = far if far.burst >= _BLOW_UP * max(self._start, 1.0) else None
         if self._age % _RECENT_STEPS == 0:
             self._end_block(sum(self._recent) / _RECENT_STEPS)
         if (rate := highest_rate(step)) is not None:
@@ -214,14 +227,20 @@ class Divergence:
             return False  # it is on its way back
         is_unsure = self._has_few_rows or len(losses) < _FAR_STEPS
         factor = max(noise**5, _SURELY_FAR if is_unsure else _FAR)
+        if far.age <= _OPENING_STEPS and far.earlier_rate is None:
+            # A target that grows raises it by degrees, and then it levels off.
+            is_rising = len(losses) == _FAR_STEPS and level > max(2.0, noise**3) * median(earlier)
+            if not (is_rising or (far.has_leapt and far.burst >= _FAR_FROM_FIRST * scale)):
+                return False
         return level >= factor * self._start and far.comes_from_updates(noise)
 
     def _stays_ruined(self, blow_up: _Stretch, final: bool) -> bool:
         steps = _RECENT_STEPS if final else _RUINED_STEPS
         is_due = not self._is_free and self._age >= steps
         # Otherwise the leap may only be that from a first loss that was low by chance.
-        settled = sorted(blow_up.first)[-2] / _SURELY_FAR
-        return is_due and _BACK * self._start <= median(self._recent) <= settled
+        level, burst = median(self._recent), blow_up.burst
+        is_sure = burst >= _SURELY_FAR * min(level, _BLOW_UP * max(self._start, 1.0))
+        return is_due and is_sure and level >= _BACK * self._start
 
     def _outgrown_rate(self, back: _Stretch) -> float | None:
         """The rate at which the loss was lowest, if a warm-up has gone far beyond it."""

@@ -296,6 +296,19 @@ def test_a_divergence_ends_with_a_recovery_and_is_counted_once():
     assert (second.global_step, second.ended_at, bench.book.counts["diverged"]) == (83, None, 1)
 
 
+@pytest.mark.parametrize(
+    "losses",
+    [
+        [3, 72, 33, 3, 138, 7, 113, 188, 3, 3, 115, 64, 33, 6, 11] + [10, 4, 12] * 35,
+        [2, 7, 17, 39, 78, 82, 198, 120, 138, 87, 86, 115, 139, 64, 126] + [80, 100] * 20,
+        [5, 48, 51, 48, 130, 45] + [50, 60, 55] * 20,
+    ],
+    ids=["outliers", "a target that grows", "one easy batch"],
+)
+def test_a_rise_in_the_first_steps_that_no_update_has_caused_is_no_divergence(losses):
+    assert divergences(losses, samples=32) == []
+
+
 def test_a_second_fit_is_measured_from_its_own_start():
     bench = after(Losses, 30, loss=2.0).train(phase="idle", loss=20.0)
     assert divergences([30] + [45] * 40, bench) == []

@@ -19,6 +19,7 @@ from otel_train.core.events import (
     value_of,
 )
 from otel_train.core.subscribers import Subscribers
+from otel_train.probe.analysis.turns import Turns
 from otel_train.probe.recorder import Recorder, ThreadState
 
 FIRST_DETAILED_STEPS = 8
@@ -34,7 +35,8 @@ class StepClock:
 
     An update is a step of one of the model's optimizers, a trainer's own step or `run.step()`. The
     first update after a backward has reached the model ends the step. Inside a trainer's step only
-    the trainer's counts, and once the script has called `run.step()` only that does.
+    the trainer's counts, and once the script has called `run.step()` only that does. Where
+    optimizers take turns, each after a backward of its own, only the first of them ends steps.
     """
 
     def __init__(self, recorder: Recorder, start_step: int | None) -> None:
@@ -73,6 +75,9 @@ class StepClock:
         self._detailed_until = FIRST_DETAILED_STEPS
         self._earlier_arrivals = 0  # as the outermost backward began
         self._round: set[int] = set()  # the ids of the optimizers that took part in the last step
+        self._turns = Turns()
+        self._arrivals_at_turn = -1  # as an optimizer last took its turn without ending a step
+        self._has_trainer = False  # which counts each turn as a step
         # The global step at our step 0, and at the latest trainer's. A count that an optimizer
         # keeps on the device arrives late.
         self._offset: Scalar = start_step or 0
@@ -168,8 +173,17 @@ class StepClock:
         is_again = has_begun and not (is_new and self._round)
         if self._is_by_hand or self._open_trainer_steps:
             recorder.append((events.OPTIMIZER_END, at, update))
+        elif self._step_has_gradients and is_new and self._follows(update):
+            recorder.append((events.OPTIMIZER_END, at, None))
+            recorder.note(events.LATER_UPDATE, update)
+            # Its loss is dropped at the next backward, unless another optimizer ends a step first.
+            recorder.note(events.ZERO_GRAD, (True, True))
+            recorder.note(events.FOREIGN_UPDATE)
+            self._round.add(optimizer)
+            self._arrivals_at_turn = self.arrivals
         elif self._step_has_gradients or (is_again and not self.arrivals):
             recorder.append((events.OPTIMIZER_END, at, update))
+            self._turns.note_step(update.learning_rates)
             self._round = {optimizer}
             self._end_step(at)
             if self.may_be_light:
@@ -179,6 +193,9 @@ class StepClock:
             if is_new:
                 self._round.add(optimizer)
                 recorder.note(events.LATER_UPDATE, update)
+
+    def _follows(self, update: Update) -> bool:
+        return not self._has_trainer and self._turns.follows(update.learning_rates, self.steps)
 
     def end_light_step(self, update: Update) -> None:
         """The optimizer that ended the last step has ended this one, with no forward left over."""
@@ -233,7 +250,8 @@ class StepClock:
         if not self._count_update(self.step_by_hand):
             return
         is_first, self._is_by_hand = not self._is_by_hand, True
-        if is_first and self.steps and not self._step_has_gradients:
+        has_ended = not self._step_has_gradients or self._arrivals_at_turn == self.arrivals
+        if is_first and self.steps and has_ended:
             self._recorder.note(events.STEP_CONFIRMED)
         else:
             self._end_step(self._recorder.now_within())
@@ -294,7 +312,7 @@ class StepClock:
 
     def begin_trainer(self, steps_done: int | None, total_steps: int | None) -> None:
         """Every trainer counts from 0, while a later one on this model goes on from the last."""
-        steps, done = self.steps, steps_done or 0
+        steps, done, self._has_trainer = self.steps, steps_done or 0, True
 
         def place_trainer(offset: float, earlier: float) -> float:
             if steps and not done:

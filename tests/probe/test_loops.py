@@ -176,6 +176,40 @@ def test_each_side_of_a_gan_shows_its_own_loss(ours):
     assert (clean(run).steps, clean(run).loss) == (3, losses[ours].item())
 
 
+@pytest.mark.parametrize(
+    ("delay", "steps"), [(1, 30), (2, 30), (10, 31)], ids=["SAC", "TD3", "late"]
+)
+def test_optimizers_that_take_turns_end_one_step_in_a_round(delay, steps):
+    """An actor that first comes late in the run ends one step, since it might be taking over."""
+    agent = nn.ModuleDict({"critic": nn.Linear(4, 1), "actor": nn.Linear(4, 4)})
+    optimizers = {"critic": sgd(agent.critic, lr=0.01), "actor": sgd(agent.actor, lr=0.02)}
+    run = otel_train.instrument(agent)
+
+    def update(name, loss):
+        optimizers[name].zero_grad()
+        loss.backward()
+        optimizers[name].step()
+        return loss.item()
+
+    for number in range(1, 31):
+        critic_loss = update("critic", agent.critic(torch.randn(8, 4)).square().mean())
+        if number % delay == 0:
+            update("actor", -agent.critic(agent.actor(torch.randn(8, 4))).mean())
+    now = clean(run)
+    assert (now.steps, now.loss, now.learning_rates) == (steps, critic_loss, {"0": 0.01, "1": 0.02})
+
+
+def test_heads_that_take_turns_on_one_trunk_each_have_a_step():
+    net = nn.ModuleDict({name: nn.Linear(4, 4) for name in ("trunk", "tags", "parse")})
+    run, optimizers = otel_train.instrument(net), {name: sgd(net[name]) for name in net}
+    for number, head in enumerate(["tags", "parse", "parse", "tags"] * 3, 1):
+        (loss := net[head](net.trunk(torch.randn(8, 4))).square().mean()).backward()
+        optimizers[head].step()
+        optimizers["trunk"].step()
+        net.zero_grad()
+        assert (clean(run).steps, clean(run).loss) == (number, loss.item())
+
+
 def test_lbfgs_is_one_step_with_the_first_calls_loss(model, run):
     optimizer, batch, losses = torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=5), ids(), []
 

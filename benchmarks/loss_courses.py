@@ -39,6 +39,13 @@ def regress(model: nn.Module, rows: int = 32, size: float = 1.0) -> Tensor:
     return functional.mse_loss(model(inputs)[:, 0], targets)
 
 
+def with_outliers(model: nn.Module, _: int) -> Tensor:
+    """The noise has a heavy tail, so one batch's loss may be a hundred times the next one's."""
+    inputs = torch.randn(8, WIDTH)
+    noise = torch.randn(8) * (1.5 * torch.randn(8)).exp()
+    return functional.mse_loss(model(inputs)[:, 0], inputs[:, 0] + noise)
+
+
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
     optimizer.zero_grad()
     loss.backward()
@@ -103,6 +110,11 @@ HEALTHY: dict[str, Job] = {
     "growing returns": partial(fit, loss_at=lambda m, step: regress(m, size=1 + step / 20)),
     "batches of one": partial(fit, loss_at=lambda m, _: regress(m, 1)),
     "a few batches of one": partial(fit, loss_at=lambda m, _: regress(m, 1), steps=8),
+    "outliers": partial(fit, loss_at=with_outliers, steps=110),
+    "outliers, in a short run": partial(fit, loss_at=with_outliers, steps=12),
+    "a target that grows at first": partial(
+        fit, loss_at=lambda m, step: regress(m, size=min(step, 8)), steps=12
+    ),
     "warm restarts": partial(fit, rate_at=lambda s: 0.02 * (1 + math.cos(s % 100 / 32))),
     "a new data mix": partial(fit, loss_at=lambda m, step: classify(m, task=step // 150)),
     "a harder curriculum": partial(fit, loss_at=lambda m, s: regress(m, size=1 + 3 * (s > 100))),

@@ -10,12 +10,12 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
-from torch.utils.data import DataLoader, Sampler
+from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 import otel_train
 from otel_train.core.faults import Faults
 from otel_train.core.records import Facts, Placement
-from otel_train.core.resources import HostRecord, Use
+from otel_train.core.resources import HostRecord, Save, Use
 from otel_train.probe.hooks import first_pass
 from otel_train.sources import disk, limits
 from tests.support.processes import eventually
@@ -162,6 +162,20 @@ def test_a_small_save_is_no_checkpoint_and_a_deleted_one_is_seen(tmp_path, model
         assert saved("3.pt", model.state_dict()).has_deleted
 
 
+@pytest.mark.parametrize("name", ["epoch0-rank{}.pt", "mp_rank_{:02}_epoch_0.pt", "{}/model.pt"])
+@pytest.mark.parametrize("ranks", [1, 4, 64])
+def test_a_checkpoint_holds_the_file_of_each_rank(tmp_path, name, ranks):
+    paths = [tmp_path / name.format(rank) for rank in range(ranks)]
+    for path in [*paths, older := tmp_path / "mp_rank_00_epoch_1.pt"]:
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(bytes(1000))
+    os.utime(older, (0, 0))
+    source = disk.CheckpointDisk(Faults())
+    facts = Facts(Placement("h", 0, 0, ranks), "M", "2", last_save=Save(1, (str(paths[0]),), 0.0))
+    [record, *_] = eventually(lambda: source.poll(facts) or source.take_records())
+    assert record.saved_bytes == 1000 * ranks
+
+
 def test_a_filesystem_that_never_answers_holds_nothing_up(tmp_path, monkeypatch, model):
     asked, release = [], threading.Event()
 
@@ -187,10 +201,20 @@ def test_a_filesystem_that_never_answers_holds_nothing_up(tmp_path, monkeypatch,
         release.set()
 
 
-def test_the_first_pass_is_followed_to_its_end_and_no_later_one_is(monkeypatch, model):
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(torch.ones(10, 512))
+
+
+@pytest.mark.parametrize(
+    ("data", "seconds_left"), [(torch.ones(10, 512), [30, 20, 10]), (Stream(), [None] * 4)]
+)
+def test_the_first_pass_is_followed_to_its_end_and_no_later_one_is(
+    monkeypatch, model, data, seconds_left
+):
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(first_pass, "perf_counter", lambda: clock.now)
-    seen, loader = [], DataLoader(torch.ones(10, 512), batch_size=2, shuffle=True)
+    seen, loader = [], DataLoader(data, batch_size=2, shuffle=not isinstance(data, Stream))
     monkeypatch.setattr(first_pass.FirstPass, "take_records", lambda _: [])
     with otel_train.instrument(model) as run:
         [source] = [s for s in run._session.probe.sources if isinstance(s, first_pass.FirstPass)]
@@ -199,8 +223,8 @@ def test_the_first_pass_is_followed_to_its_end_and_no_later_one_is(monkeypatch, 
             for batch in loader:
                 clock.now += 10
                 step(model, batch)
-                seen.append(source._latest and source._latest.seconds_left)
-    assert seen == [None, 30, 20, *[10] * 7]
+                seen.append(source._latest)
+    assert [record.seconds_left for record in dict.fromkeys(seen) if record] == seconds_left
 
 
 def test_a_scripts_own_sampler_is_not_asked_for_its_length(model):

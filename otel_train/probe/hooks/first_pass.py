@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from dataclasses import dataclass
 from time import perf_counter
@@ -31,7 +32,7 @@ def _length(sampler: Any) -> int | None:
 @dataclass(eq=False)
 class _Pass:
     iterator: weakref.ref[Any]
-    length: int
+    length: float  # infinite if it is not known
     batches: int = 0
     began: tuple[float, int] | None = None  # when the first update had taken so many
 
@@ -51,11 +52,12 @@ class FirstPass(Source):
     def after_init(self, args: Args, result: Any) -> None:
         if self._clock.updates or result is RAISED:
             return
+        length = math.inf
         with tolerating(Exception):
-            if length := _length(args[0]._index_sampler):
-                self._passes = [*self._passes, _Pass(weakref.ref(args[0]), length)][-_MAX_LOADERS:]
-                self._clock.after_update.remove(self._after_update)
-                self._clock.after_update.add(self._after_update)
+            length = _length(args[0]._index_sampler) or length
+        self._passes = [*self._passes, _Pass(weakref.ref(args[0]), length)][-_MAX_LOADERS:]
+        self._clock.after_update.remove(self._after_update)
+        self._clock.after_update.add(self._after_update)
 
     def _after_update(self) -> None:
         if perf_counter() >= self._due_at:
@@ -73,10 +75,11 @@ class FirstPass(Source):
                 one.began = now, batches
             elif batches > one.batches:
                 pace = (now - one.began[0]) / (batches - one.began[1])
-                ends.append(FirstPassRecord(now, (one.length - batches) * pace, pace))
+                ends.append(((one.length - batches) * pace, pace))
             one.batches = batches
         if ends:
-            self._latest = max(ends, key=lambda record: record.seconds_left)
+            left, pace = max(ends)
+            self._latest = FirstPassRecord(now, left if math.isfinite(left) else None, pace)
         if not self._passes:
             self._clock.after_update.remove(self._after_update)
 

@@ -15,6 +15,7 @@ from otel_train.core import formats
 from otel_train.core.criteria import STALL_SECONDS, stall_seconds
 from otel_train.core.records import IDLE_PHASE, STEP_PHASES
 from otel_train.runlog.offline.attempts import LAG_SECONDS, Attempt
+from otel_train.runlog.offline.carrying_on import Ends, carrying_on
 from otel_train.runlog.offline.parser import number
 from otel_train.runlog.offline.processes import Process
 from otel_train.runlog.offline.segments import SegmentReader
@@ -165,11 +166,19 @@ class LifetimeWatch:
 
     def finish(self) -> Lifetime:
         back_to = math.inf  # the lowest step of any later process
+        uncounted = carrying_on([tally.ends for tally in self._tallies.values()])
+        is_loaded = False  # a later process has gone on from its last checkpoint, counting from 1
         for tally in reversed(self._tallies.values()):
             kept = bisect_left(tally.steps, back_to)
+            if is_loaded:
+                kept = tally.saved_steps if self._life.checkpoints else len(tally.steps)
+                is_loaded = not kept
             self._life.add("kept", sum(tally.seconds[:kept]), tally.ranks)
             self._life.add("repeated", sum(tally.seconds[kept:]), tally.ranks)
-            back_to = min([back_to, *tally.steps[:1]])
+            if tally.ends in uncounted and back_to > 1:
+                is_loaded, back_to = True, math.inf
+            elif not is_loaded:
+                back_to = min([back_to, *tally.steps[:1]])
         return self._life
 
 
@@ -192,6 +201,8 @@ class _Tally:
         self.ranks = ranks
         # The steps that the process itself has not gone back over, and their seconds.
         self.steps, self.seconds = array("q"), array("d")
+        self.saved_steps = 0  # how many of them came before its last checkpoint
+        self.ends = Ends()
         self._life = life
         self._restarted_at = restarted_at
         self._paused = dict.fromkeys(_PART_OF_PHASE, 0.0)
@@ -240,6 +251,7 @@ class _Tally:
             self.steps.pop()
             self._add("repeated", self.seconds.pop())
         self.steps.append(step)
+        self.ends.add(step, number(row.get("loss")))
         self.seconds.append(kept)
 
     def _end(
@@ -272,7 +284,9 @@ class _Tally:
         self._add(_PART_OF_PHASE[phase], seconds)
         self._paused[phase] += seconds
         self._life.pauses[phase] += seconds
-        self._life.checkpoints += phase == "checkpoint"
+        if phase == "checkpoint":
+            self._life.checkpoints += 1
+            self.saved_steps = len(self.steps)
 
     def _is_stall(self, seconds: float) -> bool:
         return seconds >= stall_seconds(max(self._recent, default=None), "other")

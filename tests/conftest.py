@@ -1,5 +1,6 @@
 import os
 import signal
+import tempfile
 
 import pytest
 import torch
@@ -46,13 +47,25 @@ _LONG = (
 _LAUNCHERS = ("OTEL_", "SLURM_", "OMPI_", "PMI", "PET_", "TORCHELASTIC_", "KUBERNETES_", "MASTER_")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _runtime_directory():
+    """For what has no node of its own, so that no test reads or fills the user's record."""
+    with (
+        tempfile.TemporaryDirectory(prefix="otel-train-test-", ignore_cleanup_errors=True) as path,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("OTEL_TRAIN_RUNTIME_DIR", path)
+        yield path
+
+
 @pytest.fixture(autouse=True)
-def _isolated(monkeypatch):
+def _isolated(monkeypatch, _runtime_directory):
     """No launcher's variables, no endpoint unless a test asks for one, and no run left open."""
     for name in list(os.environ):
         if name.startswith(_LAUNCHERS) or name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("OTEL_METRICS_EXPORTER", "none")
+    monkeypatch.setenv("OTEL_TRAIN_RUNTIME_DIR", _runtime_directory)
     monkeypatch.setattr(known_secrets, "_values", frozenset())
     torch.manual_seed(0)
     yield

@@ -32,7 +32,7 @@ Runs = list[RunState]
 
 def urls_of(texts: Iterable[str]) -> list[str]:
     """With none, this node's endpoint."""
-    urls = [url for text in texts for url in _each_address(_complete(text))]
+    urls = [url for text in texts for url in _each_address(url_of(text))]
     return list(dict.fromkeys(urls)) or [_own_endpoint()]
 
 
@@ -42,13 +42,24 @@ def _own_endpoint() -> str:
     return lease.url(settings.host, port, local=True)
 
 
-def _complete(text: str) -> str:
+def url_of(text: str) -> str:
     try:
         url = web.completed(text, DEFAULT_PORT)
     except ValueError as error:
         raise CommandError(f"{text!r} is no endpoint: {error}") from None
     path = url.path.rstrip("/").removesuffix("/incidents")
     return url._replace(path=path or "/metrics").geturl()
+
+
+def is_unknown_name(text: str) -> bool:
+    """Whether it is a bare word that no host has, and so may have been meant as a folder."""
+    if ":" in text:
+        return False
+    try:
+        socket.getaddrinfo(text, None)
+    except (OSError, UnicodeError):
+        return True
+    return False
 
 
 def _each_address(url: str) -> list[str]:

@@ -42,14 +42,20 @@ _EXPECTED = 'endpoint="otel-train"'
 def configure(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("asking a whole job")
     group.add_argument("--prometheus", metavar="URL", help="the Prometheus that scrapes the job")
-    group.add_argument("--run", metavar="ID", help="the run's id")
+    group.add_argument(
+        "--run", metavar="ID", help="the run's id; `why` also finds it in this node's record"
+    )
     group.add_argument("--namespace", metavar="NS", help="its namespace, if several have that id")
 
 
 def named_in(arguments: argparse.Namespace, places: Sequence[str]) -> WholeJob | None:
     if arguments.prometheus is None:
-        if arguments.run is not None or arguments.namespace is not None:
-            raise CommandError("--run and --namespace need --prometheus URL")
+        if arguments.namespace is not None:
+            raise CommandError("--namespace needs --prometheus URL")
+        if arguments.run is not None and places:
+            raise CommandError(f"--run finds the run itself, so leave out {places[0]!r}")
+        if arguments.run is not None:
+            raise CommandError("--run needs --prometheus URL")
         return None
     if places:
         raise CommandError(f"--prometheus finds the endpoints itself, so leave out {places[0]!r}")

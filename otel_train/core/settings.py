@@ -17,6 +17,7 @@ from otel_train.core.known_secrets import remember_surroundings, without_known
 
 DEFAULT_PORT = 9464
 DEFAULT_TRACE_SHARE = 0.001
+DEFAULT_KEEP_DAYS = 7.0
 MAX_LABELS = 10
 # Prometheus and Kubernetes service discovery attach these themselves.
 _SCRAPER_LABELS = {"job", "instance", "namespace", "pod", "node", "container", "le", "quantile"}
@@ -73,6 +74,7 @@ class Settings:
     layer_stats_every: int | None = None
     abort_after: float | None = None
     allow_ptrace: bool = False
+    keep_days: float = DEFAULT_KEEP_DAYS  # in the node's record
 
 
 def label_text(value: object) -> str:
@@ -310,6 +312,7 @@ def read_settings(port: Any = None, **arguments: Any) -> Settings:
         disabled=variable("OTEL_SDK_DISABLED", _flag, str, False),
         disabled_patches=disabled_patches(),
         allow_ptrace=variable("OTEL_TRAIN_ALLOW_PTRACE", _switch, _truth, False),
+        keep_days=variable("OTEL_TRAIN_KEEP_DAYS", _amount(zero=True), _number, DEFAULT_KEEP_DAYS),
         **{name: value for name, value in values.items() if value is not None},
     )
 

@@ -51,8 +51,8 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:8]
+def digest(*parts: object, length: int = 8) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:length]
 
 
 def _variables(prefixes: tuple[str, ...]) -> list[tuple[str, str]]:
@@ -61,10 +61,10 @@ def _variables(prefixes: tuple[str, ...]) -> list[tuple[str, str]]:
 
 def otlp_digest() -> str:
     """Equal in two processes that would push to the same collector in the same way."""
-    return _digest(_variables(_OTLP_VARIABLES))
+    return digest(_variables(_OTLP_VARIABLES))
 
 
-def _users_directory() -> Path:
+def users_directory() -> Path:
     # Not TMPDIR: schedulers may point it at a network file system, or give each task its own.
     base = Path(os.environ.get("OTEL_TRAIN_RUNTIME_DIR") or "/tmp").absolute()
     return base / f"otel-train-{os.geteuid()}"
@@ -72,7 +72,7 @@ def _users_directory() -> Path:
 
 def starts_directory() -> Path:
     """Where the starts of runs that have no log are recorded."""
-    return _users_directory() / "starts"
+    return users_directory() / "starts"
 
 
 def sidecar_directory(settings: ExportSettings) -> Path:
@@ -81,14 +81,14 @@ def sidecar_directory(settings: ExportSettings) -> Path:
     Every release must arrive at this name, since a sidecar's image is updated apart from the job's.
     """
     collector = otlp_digest() if "otlp" in settings.exporters else None
-    name = _digest(socket.gethostname(), launch.scheduler_job(), settings.exporters, collector)
-    return _users_directory() / name
+    name = digest(socket.gethostname(), launch.scheduler_job(), settings.exporters, collector)
+    return users_directory() / name
 
 
 def group_directory(settings: ExportSettings) -> Path:
     """One directory for each user, node, scheduler job and set of exporter settings."""
     sidecar = sidecar_directory(settings)
-    rest = _digest(settings, _variables(_OTLP_VARIABLES + _RESOURCE_VARIABLES), __version__)
+    rest = digest(settings, _variables(_OTLP_VARIABLES + _RESOURCE_VARIABLES), __version__)
     return sidecar.with_name(sidecar.name + rest)
 
 
@@ -110,6 +110,16 @@ def read_address(directory: Path) -> dict[str, Any]:
 def has_sidecar(directory: Path) -> bool:
     """Whether the last endpoint to serve here was `otel-train serve`."""
     return bool(read_address(directory).get("sidecar"))
+
+
+def is_own(directory: Path) -> bool:
+    """Whether it is a directory, and no link to one, that only this user can write to."""
+    try:
+        status = directory.lstat()
+    except OSError:
+        return False
+    is_closed = not status.st_mode & 0o022
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and is_closed
 
 
 def prepare(directory: Path) -> None:
@@ -170,13 +180,13 @@ def _write_new(path: str, data: bytes) -> None:
         os.close(descriptor)
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, max_bytes: int = MAX_FILE_BYTES) -> Any:
     """The file's value, or None unless it is a plain file of JSON within the size limit."""
     try:
         descriptor = open_private(path, os.O_RDONLY)
         try:
             status = os.fstat(descriptor)
-            if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_FILE_BYTES:
+            if not stat.S_ISREG(status.st_mode) or status.st_size > max_bytes:
                 return None
             return json.loads(os.read(descriptor, status.st_size))
         finally:

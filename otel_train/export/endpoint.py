@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import socket
 import threading
@@ -9,6 +10,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from otel_train.export import claims
 from otel_train.export.directory import (
     ENDED_SECONDS,
     ENDPOINT_ADDRESS,
@@ -17,11 +19,15 @@ from otel_train.export.directory import (
     write_json,
 )
 from otel_train.export.lease import EndpointLease
+from otel_train.export.node_record import NodeRecord
 from otel_train.export.outbox import OUTBOX
-from otel_train.export.rank_files import RankReader, live_ranks
+from otel_train.export.rank_files import live_ranks
 from otel_train.export.watchdog import Watchdog
 
 _POLL_SECONDS = 0.2
+_SWEEP_SECONDS = 30.0
+# For the directories of other jobs, of which a scheduler's node may have thousands.
+_FULL_SWEEP_SECONDS = 600.0
 
 
 def serve(lease: EndpointLease, page: str | None, *, push: bool, sidecar: bool = False) -> None:
@@ -41,10 +47,11 @@ def serve(lease: EndpointLease, page: str | None, *, push: bool, sidecar: bool =
     try:
         about = {"pid": os.getpid(), "sidecar": sidecar, "otlp": otlp_digest()}
         write_json(directory / ENDPOINT_ADDRESS, read_address(directory) | about)
-        ranks, watchdog = RankReader(directory), Watchdog(directory)
+        record, watchdog = NodeRecord(directory.parent), Watchdog(directory)
         live: set[str] = set()
         known: set[Path] = set()
         busy_at = swept_at = time.monotonic()
+        fully_swept_at = -math.inf
         while lease.is_held() and (sidecar or not lease.is_asked_for()):
             was_live, live, now = live, live_ranks(directory), time.monotonic()
             was_known, known = known, set(directory.glob("rank-*.json"))
@@ -60,9 +67,13 @@ def serve(lease: EndpointLease, page: str | None, *, push: bool, sidecar: bool =
                     worker.push_now()
             busy_at = now if live else busy_at
             idle = now - busy_at > ENDED_SECONDS + 1 and not sidecar
-            if idle or now - swept_at > 30:
-                ranks.read()  # clears away ended ranks even if nothing scrapes
+            if idle or now - swept_at > _SWEEP_SECONDS:
+                record.take_in(directory)
+                claims.delete_old(directory)
                 swept_at = now
+            if idle or now - fully_swept_at > _FULL_SWEEP_SECONDS:
+                record.tidy()
+                fully_swept_at = now
             if idle:
                 return
             time.sleep(_POLL_SECONDS)

@@ -123,6 +123,22 @@ def is_taken(directory: Path) -> bool:
     return lease is None
 
 
+def has_holder(directory: Path) -> bool:
+    """Unlike `is_taken`, this changes nothing in the directory."""
+    try:
+        lock = open_private(directory / ENDPOINT_LOCK, os.O_RDONLY)
+    except OSError:
+        return False
+    try:
+        fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        fcntl.flock(lock, fcntl.LOCK_UN)  # a child that was forked just now would keep it
+    except OSError:
+        return True
+    finally:
+        os.close(lock)
+    return False
+
+
 def bind(host: str, port: int) -> socket.socket:
     addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     # "localhost" may list ::1 first, where a scraper of 127.0.0.1 would not find us.

@@ -61,9 +61,14 @@ class NodeExport:
     """Publishes one rank to the runtime directory, and keeps the node's endpoint up."""
 
     def __init__(
-        self, settings: ExportSettings, signals: Signals, faults: Faults, page: str | None = None
+        self,
+        settings: ExportSettings,
+        signals: Signals,
+        faults: Faults,
+        page: str | None = None,
+        keep_days: float = 0.0,
     ) -> None:
-        """`page` is as ScrapeServer takes it."""
+        """`page` is as ScrapeServer takes it, and `keep_days` is for the node's record."""
         self._page = page
         self._settings = settings
         self._faults = faults
@@ -81,6 +86,7 @@ class NodeExport:
         try:
             files.prepare(self._directory)
             self.file = RankFile(self._directory)
+            self.file.keep_days = keep_days
         except OSError as error:
             pass_on_interruption()
             self._directory = Path(tempfile.mkdtemp(prefix="otel-train-")) / self._directory.name

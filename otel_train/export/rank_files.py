@@ -53,6 +53,7 @@ class RankFile:
         # Its last state is shown as `running` for as long as the exit status may yet come.
         self.awaits_status = False
         self.abort_after: float | None = None
+        self.keep_days = 0.0  # in the node's record, once the rank has ended
         self.take_lock()
 
     def holds_lock(self) -> bool:
@@ -72,10 +73,15 @@ class RankFile:
         self.locks_taken += 1
 
     def write(self, snapshot: Snapshot) -> None:
-        known = {name: value for name, value in vars(snapshot).items() if value is not None}
-        document = {"format": FORMAT, "written": time.monotonic(), "snapshot": known}
-        flags = {"awaits_status": self.awaits_status, "abort_after": self.abort_after}
-        write_json(self.path, document | flags)
+        document = {
+            "format": FORMAT,
+            "written": time.monotonic(),
+            "snapshot": snapshot_to_json(snapshot),
+            "awaits_status": self.awaits_status,
+            "abort_after": self.abort_after,
+            "keep_days": self.keep_days,
+        }
+        write_json(self.path, document)
 
     def write_exit_status(self, status: int) -> None:
         if self.lock is not None:
@@ -87,7 +93,7 @@ class RankFile:
             at_exit.write_status_to(open_private(self.lock_path))
 
     def delete(self) -> None:
-        _delete(self.path)
+        delete_files(self.path)
 
     def release(self) -> None:
         close_in_child.discard(self.release)
@@ -97,7 +103,7 @@ class RankFile:
             os.close(descriptor)
 
 
-def _delete(path: Path) -> None:
+def delete_files(path: Path) -> None:
     """A snapshot, and the files beside it."""
     _last_alive.pop(path, None)
     for suffix in (".json", ".lock", *incident_files.SUFFIXES):
@@ -139,6 +145,8 @@ class RankProcess(RankState):
     last_phase: str | None  # which the snapshot of a dead rank no longer has
     exit_status: int | None
     abort_after: float | None
+    keep_days: float
+    is_past: bool  # it ended too long ago for the endpoint to show it
 
 
 class _Reading(NamedTuple):
@@ -149,13 +157,20 @@ class _Reading(NamedTuple):
     last_phase: str | None
     exit_status: int | None
     abort_after: float | None
+    keep_days: float
+    is_past: bool
 
 
 class RankReader:
-    """Reads a directory's ranks, and clears away those that ended long enough ago."""
+    """Reads a directory's ranks, and leaves out those that ended long enough ago.
 
-    def __init__(self, directory: Path) -> None:
+    It deletes their files, unless they are due for the node's record, which then does that.
+    """
+
+    def __init__(self, directory: Path, *, with_past: bool = False) -> None:
+        """`with_past` gives those ranks too, and deletes nothing."""
         self._directory = directory
+        self._with_past = with_past
         self._damaged: set[Path] = set()
 
     def read(self) -> list[Snapshot]:
@@ -191,6 +206,8 @@ class RankReader:
             last_phase=reading.last_phase,
             exit_status=reading.exit_status,
             abort_after=reading.abort_after,
+            keep_days=reading.keep_days,
+            is_past=reading.is_past,
         )
 
     def _read(self, path: Path) -> _Reading | None:
@@ -205,12 +222,15 @@ class RankReader:
         words = b"" if alive else _last_words(lock_path)
         if document.get("awaits_status") and (alive or words):
             snapshot = dataclasses.replace(snapshot, state="running")
+        keep_days = days if _is_number(days := document.get("keep_days")) else 0.0
+        is_past = not (alive or 0 <= now - _last_alive.get(path, written) < ENDED_SECONDS)
+        if is_past and not self._with_past:
+            if keep_days <= 0:
+                with contextlib.suppress(OSError):
+                    delete_files(path)
+            return None
         if alive:
             _last_alive[path] = now
-        elif not 0 <= now - _last_alive.get(path, written) < ENDED_SECONDS:
-            with contextlib.suppress(OSError):
-                _delete(path)
-            return None
         elif len(words.removesuffix(SIGTERM_MARK)) == 1:
             snapshot = _after_exit(snapshot, status := words[0])
         elif snapshot.state == "running":
@@ -223,7 +243,7 @@ class RankReader:
         # The launcher stops the other ranks once one has aborted.
         figures = _incident_figures(snapshot, observed, keeps_stall=abort_after is not None)
         snapshot = dataclasses.replace(snapshot, age_seconds=max(now - written, 0.0), **figures)
-        return _Reading(snapshot, observed, phase, status, abort_after)
+        return _Reading(snapshot, observed, phase, status, abort_after, keep_days, is_past)
 
     def _note_damage(self, path: Path) -> None:
         """The endpoint has no stderr, so it leaves this for the ranks to say."""
@@ -293,14 +313,26 @@ def _parse(document: Any) -> tuple[Snapshot, float] | None:
     """None for a file that is damaged or of another format: it must not hide other ranks."""
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         return None
-    fields, written = document.get("snapshot"), document.get("written")
-    if not isinstance(fields, dict) or not _is_number(written):
+    snapshot = snapshot_from_json(document.get("snapshot"))
+    if snapshot is None or not _is_number(document.get("written")):
+        return None
+    return snapshot, document["written"]
+
+
+def snapshot_to_json(snapshot: Snapshot) -> dict[str, Any]:
+    return {name: value for name, value in vars(snapshot).items() if value is not None}
+
+
+def snapshot_from_json(fields: Any) -> Snapshot | None:
+    """None if it is damaged. The node's record holds this form too, so it must stay readable."""
+    if not isinstance(fields, dict):
         return None
     if not _are_labels(labels := fields.get("labels")) or "run_id" not in fields["labels"]:
         return None
     values: dict[str, Any] = {
         "labels": labels,
         "layout_settled": bool(fields.get("layout_settled")),
+        "published_time": at if _is_number(at := fields.get("published_time")) else None,
     }
     for metric in METRICS:
         if (value := fields.get(metric.field)) is None:
@@ -320,4 +352,4 @@ def _parse(document: Any) -> tuple[Snapshot, float] | None:
         if not valid:
             return None
         values[metric.field] = value
-    return Snapshot(**values), document["written"]
+    return Snapshot(**values)

@@ -167,31 +167,8 @@ class Watchdog:
         )
 
     def _crash(self, process: RankProcess, rank: _Watched, at: float) -> Incident:
-        snapshot, status = process.snapshot, process.exit_status
-        path = self._directory / process.stem
-        if (error := incident_files.read_last_error(path)) is not None:
-            return error
-        crash, thread = Crash(fatal=True, from_peer=False), None
-        if snapshot.state == "failed":
-            crash = crash.revised(exit_status=status)
-            crash = crash.revised(gave_up=True) if rank.was_aborted else crash
-        else:
-            thread = incident_files.read_aborting_thread(path)
-            kills = self._kills.get(rank.cgroup)
-            was_killed = thread is None and kills is not None and kills.has_just_killed()
-            crash = crash.revised(
-                lost=True,
-                aborted=thread is not None,
-                killed_for_memory=was_killed,
-                phase=process.last_phase,
-                resident_bytes=snapshot.resident_bytes,
-            )
-        # A watchdog such as NCCL's ends a rank that has long been stalled.
-        place = next((i.place for i in process.incidents if i.is_open_stall), None)
-        # torch's older NCCL backend names its threads, and nccl2 does not.
-        is_by_nccl = thread is not None and thread.startswith("pt_nccl_")
-        fate = ABORTED_BY_NCCL if is_by_nccl else fate_of(crash, place)
-        return Incident("crash", snapshot.global_step, fate.summary, at, crash, place, "fatal")
+        kills = self._kills.get(rank.cgroup)
+        return crash_of(self._directory, process, at, kills, gave_up=rank.was_aborted)
 
     def _record(self, process: RankProcess, incident: Incident) -> Incident:
         incident = self._note(process, incident)
@@ -209,6 +186,39 @@ class Watchdog:
         others = [other for other in earlier if other.id != incident.id]
         incident_files.write_observed(path, [*others[1 - MAX_INCIDENTS :], incident])
         return incident
+
+
+def crash_of(
+    directory: Path,
+    process: RankProcess,
+    at: float,
+    kills: cgroups.MemoryKills | None = None,
+    *,
+    gave_up: bool = False,
+) -> Incident:
+    """For a rank that has failed or is lost, and that has not recorded why."""
+    snapshot, path = process.snapshot, directory / process.stem
+    if (error := incident_files.read_last_error(path)) is not None:
+        return error
+    crash, thread = Crash(fatal=True, from_peer=False), None
+    if snapshot.state == "failed":
+        crash = crash.revised(exit_status=process.exit_status)
+        crash = crash.revised(gave_up=True) if gave_up else crash
+    else:
+        thread = incident_files.read_aborting_thread(path)
+        crash = crash.revised(
+            lost=True,
+            aborted=thread is not None,
+            killed_for_memory=thread is None and kills is not None and kills.has_just_killed(),
+            phase=process.last_phase,
+            resident_bytes=snapshot.resident_bytes,
+        )
+    # A watchdog such as NCCL's ends a rank that has long been stalled.
+    place = next((i.place for i in process.incidents if i.is_open_stall), None)
+    # torch's older NCCL backend names its threads, and nccl2 does not.
+    is_by_nccl = thread is not None and thread.startswith("pt_nccl_")
+    fate = ABORTED_BY_NCCL if is_by_nccl else fate_of(crash, place)
+    return Incident("crash", snapshot.global_step, fate.summary, at, crash, place, "fatal")
 
 
 def _end_row(snapshot: Snapshot, at: float) -> dict[str, Any]:

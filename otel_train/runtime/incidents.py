@@ -1,13 +1,11 @@
-"""Joins the watch for incidents to the probe, the run log, the endpoint and stderr."""
+"""Joins the watch for incidents to the probe, the run log and the endpoint."""
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from otel_train.core import messages
 from otel_train.core.faults import Faults
 from otel_train.core.records import Snapshot
 from otel_train.export import incident_files
@@ -53,7 +51,6 @@ class IncidentReporter:
         self._latest = News([], [], None)
         self._log_path: str | None = None
         self._written: object = None  # what the incidents' file was last made from
-        self._announced: set[str] = set()
 
     @property
     def cpu_seconds(self) -> float:
@@ -101,15 +98,6 @@ class IncidentReporter:
                 self._heartbeat.beat()
                 incident_files.write_incidents(file.path, contact, latest.incidents, latest.profile)
                 self._written = basis
-
-    def announce(self, news: News, snapshot: Snapshot) -> None:
-        """One line for each stall, since the job's own output is where people look first."""
-        for stall in news.changed:
-            if stall.is_open_stall and stall.id not in self._announced:
-                self._announced.add(stall.id)
-                rank, host = snapshot.labels.get("rank", "?"), snapshot.labels["host"]
-                line = f"rank {rank} on {host} (pid {stall.pid}) is stalled. {stall.summary}"
-                messages.announce(f"{line} `otel-train why` says more.", logging.WARNING)
 
     def stop(self) -> None:
         self._sampler.stop()

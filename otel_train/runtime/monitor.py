@@ -34,6 +34,7 @@ from otel_train.runtime.incidents import IncidentReporter
 from otel_train.runtime.sigabrt import sigabrt_marker
 from otel_train.runtime.sigterm import sigterm_marker
 from otel_train.runtime.spare_files import SpareFiles
+from otel_train.runtime.verdict_lines import VerdictLines
 
 if TYPE_CHECKING:
     from otel_train.runtime.session import Session
@@ -59,6 +60,7 @@ class Monitor:
         self._faults = faults
         self._aggregator = Aggregator(settings, faults, session.started_at)
         self._announcer = Announcer(lambda: identity.run_id, faults, self._destinations)
+        self._verdict_lines = VerdictLines(session.facts)
         self._sources: list[Source] = [
             *session.probe.sources,
             *(make(faults) for make in declared_in("otel_train.sources", "SOURCE")),
@@ -101,7 +103,8 @@ class Monitor:
         export, signals = self._settings.export, self._settings.signals
         if export.exporters or signals.names:
             with self._faults.shield("export", "setting up the export"):
-                self._node = node = NodeExport(export, signals, self._faults, STATUS_PAGE)
+                days = self._settings.keep_days
+                self._node = node = NodeExport(export, signals, self._faults, STATUS_PAGE, days)
                 node.file.abort_after = self.abort_timer.seconds if self.abort_timer else None
                 node.publish(self.snapshot())
                 if node.file.lock is not None and session.allows(patches.SIGTERM):
@@ -249,8 +252,8 @@ class Monitor:
         with self._faults.shield("export", "logging"):
             if not is_early:  # the opening line waits, so as to say in one what is unknown
                 self._announcer.tell(session.facts.current, is_due=bool(snapshot.steps) or final)
-            if news is not None:
-                self._incidents.announce(news, snapshot)
+            if final or not self._is_stopping:
+                self._verdict_lines.tell(news, snapshot, self.node_directory, final=final)
 
     def _identified_snapshot(self, *, patient: bool = False) -> Snapshot:
         """One whose run id is final if it has a step, so that no step is filed under another."""
@@ -382,6 +385,8 @@ class Monitor:
             self._incidents.publish(news)
             if self._node is not None:
                 self._node.file.write(self._latest)
+        with self._faults.shield("export", "logging"):
+            self._verdict_lines.tell(news, self._latest, self.node_directory, final=True)
 
     def leave_state_to_exit_status(self) -> None:
         """For a run that has ended with its process."""

@@ -222,7 +222,8 @@ def test_a_prometheus_that_is_silent_or_not_there(monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("arguments", "token", "words"),
     [
-        (["--run", "job"], "", "need --prometheus URL"),
+        (["--run", "job", "--namespace", "ml"], "", "--namespace needs --prometheus URL"),
+        (["--run", "job", "gpu-1"], "", "leave out 'gpu-1'"),
         (["--prometheus", "127.0.0.1", "gpu-1"], "", "leave out 'gpu-1'"),
         (["--prometheus", "ftp://127.0.0.1"], "", "is no address of a Prometheus"),
         (["--prometheus", f"http://me:{TOKEN}@127.0.0.1"], "", "takes no user or password"),

@@ -50,8 +50,8 @@ def serve(lease: EndpointLease, page: str | None, *, push: bool, sidecar: bool =
         record, watchdog = NodeRecord(directory.parent), Watchdog(directory)
         live: set[str] = set()
         known: set[Path] = set()
-        busy_at = swept_at = time.monotonic()
-        fully_swept_at = -math.inf
+        busy_at = time.monotonic()
+        swept_at = fully_swept_at = -math.inf
         while lease.is_held() and (sidecar or not lease.is_asked_for()):
             was_live, live, now = live, live_ranks(directory), time.monotonic()
             was_known, known = known, set(directory.glob("rank-*.json"))

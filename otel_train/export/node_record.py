@@ -90,6 +90,8 @@ class NodeRecord:
                     rank_files.delete_files(path)
             except FileNotFoundError:  # another process has been quicker
                 continue
+            except (OverflowError, ValueError):
+                self._tell_of_damage(path)
             except OSError as error:
                 self._on_problem(
                     f"A run cannot be moved to {self.folder} ({error.strerror or error}), so its "

@@ -45,7 +45,17 @@ _JUDGED_STEPS = 20
 _COSTLY_SHARE = 0.2
 _COSTS_NAMED = 2
 # The findings on speed whose advice is a setting. Any other needs a line of code to name.
-_HAVE_SETTING = ("data", "gc", "recompiles", "threads", "fp32", "no_sync", "pipeline_bubble")
+_HAVE_SETTING = (
+    "data",
+    "gc",
+    "recompiles",
+    "threads",
+    "cpu_throttled",
+    "fp32",
+    "optimizer",
+    "no_sync",
+    "pipeline_bubble",
+)
 
 
 class _Topic(NamedTuple):
@@ -84,8 +94,7 @@ class VerdictLines:
         self._has_closed |= final
         for stall in stalls:
             self._stalls.add(stall.id)
-            rank, host = snapshot.labels.get("rank", "?"), snapshot.labels["host"]
-            line = f"rank {rank} on {host} (pid {stall.pid}) is stalled. {stall.summary}"
+            line = f"{_name(snapshot)} (pid {stall.pid}) is stalled. {stall.summary}"
             _say(line + _pointer(directory))
         if not (topics or is_closing):
             return
@@ -146,7 +155,7 @@ class VerdictLines:
         if (finding := next((f for f in findings if _is_on(f, topic, incident)), None)) is not None:
             line = " ".join(filter(None, [finding.sentence, finding.advice]))
         elif incident is not None:
-            line = f"On rank {snapshot.labels.get('rank', '?')}: {incident.summary}"
+            line = f"{_name(snapshot)} has an incident. {incident.summary}"
         else:  # the run may end in time, or the growth may be a neighbour's
             self._due_at[topic] = time.monotonic() + _SHORTAGE_LOOK_SECONDS
             return
@@ -233,6 +242,12 @@ def _costs(findings: list[Finding]) -> list[str]:
     for finding in sorted(costly, key=lambda finding: -(finding.cost or 0.0))[:_COSTS_NAMED]:
         lines += [finding.sentence, " ".join([*finding.details, finding.advice or ""])]
     return lines
+
+
+def _name(snapshot: Snapshot) -> str:
+    if snapshot.info.get("world_size") == "1":
+        return "the process"
+    return f"rank {snapshot.labels.get('rank', '?')} on {snapshot.labels['host']}"
 
 
 def _pointer(directory: Path | None) -> str:

@@ -113,7 +113,10 @@ class VerdictLines:
     def _due_topics(self, snapshot: Snapshot, is_ending: bool) -> dict[_Topic, Incident | None]:
         now = time.monotonic()
         topics = {t: i for t, i in self._topics(snapshot, is_ending) if t not in self._said}
-        self._due_at = due_at = {t: self._due_at.get(t, now + _SETTLING_SECONDS) for t in topics}
+        self._due_at = due_at = {
+            topic: self._due_at.get(topic, now if incident is None else now + _SETTLING_SECONDS)
+            for topic, incident in topics.items()
+        }
         return {t: incident for t, incident in topics.items() if is_ending or now >= due_at[t]}
 
     def _topics(

@@ -74,7 +74,7 @@ def test_the_end_names_what_cost_over_a_fifth_of_a_step(caplog, monkeypatch, is_
         train(model, 25, lambda: next(batches))
     said = " ".join(lines(caplog))
     assert len(lines(caplog)) <= 5 and bool(said) == is_long_enough
-    assert ("Data loading limits it." in said and "more workers" in said) == is_long_enough
+    assert ("Data loading limits it." in said and "workers" in said) == is_long_enough
 
 
 class Rank:

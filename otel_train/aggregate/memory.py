@@ -8,14 +8,13 @@ from typing import Any
 
 from otel_train.aggregate.growth import Trend
 from otel_train.aggregate.window import WINDOW_SECONDS, Window
-from otel_train.core import formats, messages
-from otel_train.core.memory import PartsRecord, size
+from otel_train.core import messages
+from otel_train.core.memory import PartsRecord
 from otel_train.core.records import MemoryRecord
 
 _PEAKS = ("peak_allocated_bytes", "peak_active_bytes", "peak_reserved_bytes")
 _LEVELS = ("allocated_bytes", "reserved_bytes", "capacity_bytes")
 _REPEAT_SECONDS = 1.0
-_WARNING_SECONDS_LEFT = 3600.0
 
 
 class _Rising:
@@ -45,7 +44,6 @@ class MemoryTotals:
         self._warned_at: dict[str, float] = {}
         self._parts = PartsRecord(0.0, -1, {})
         self._trends: dict[str, Trend] = defaultdict(Trend)
-        self._has_warned_of_growth = False
         # The allocator's peak now and when the parts were last read, and a step's high point.
         self._peak = self._earlier_peak = self._high_point = 0
 
@@ -61,7 +59,6 @@ class MemoryTotals:
         ooms, retries = self._ooms.update(record.ooms), self._retries.update(record.alloc_retries)
         if ooms:
             self._oom_seen_at = record.read_at
-            self._warn("ran out of memory", record)
         elif retries:
             self._warn("had to empty its cache to allocate, which is slow", record)
 
@@ -74,14 +71,6 @@ class MemoryTotals:
         )
         for part, count in record.part_bytes.items():
             self._trends[part].add(record.read_at, count)
-        if not self._has_warned_of_growth and (growth := self._growth()):
-            [(part, seconds)] = growth["memory_seconds_left"].items()
-            if seconds < _WARNING_SECONDS_LEFT:
-                self._has_warned_of_growth = True
-                messages.warn(
-                    f"device memory grows by {size(growth['memory_growth'][part])} a second, in "
-                    f"the part {part!r}. The device will be full in {formats.duration(seconds)}."
-                )
 
     def _growth(self) -> dict[str, dict[str, float]]:
         """Of the part that grows fastest. The time left allows for all that grow."""

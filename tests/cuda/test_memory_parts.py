@@ -23,7 +23,7 @@ from tests.support.memory import (
     Stack,
     steps,
 )
-from tests.support.processes import run_cases
+from tests.support.processes import eventually, run_cases
 
 W = WEIGHT_BYTES
 
@@ -159,7 +159,7 @@ def test_growth_is_found_with_its_part_and_the_time_left(caplog, part):
     assert now.memory_seconds_left == {
         part: pytest.approx(room / now.memory_growth[part], rel=0.05)
     }
-    assert caplog.text.count(f"in the part {part!r}") == 1
+    assert eventually(lambda: caplog.text.count("is running out of memory")) == 1
     verdict = diagnose([now])
     assert "is running out of memory" in verdict.sentence
     assert ("held by the optimizer's state" in verdict.sentence) == (part == "optimizer")

@@ -30,7 +30,10 @@ def show(account: Account, console: Console) -> None:
 
 def _lines(account: Account) -> Iterator[Line]:
     run, verdict = account.run, account.verdict
-    yield 0, f"{run.run_id}  ({formats.count(run.world_size, 'rank')})", "bold"
+    size = formats.count(run.world_size, "rank")
+    if run.is_one_process:
+        size = f"one process on {run.ranks[0].host}"
+    yield 0, f"{run.run_id}  ({size})", "bold"
     if not (current := account.section(Section.CURRENT)):
         yield 0, verdict.sentence, VERDICT_STYLES[verdict.healthy]
     for index, finding in enumerate(current):

@@ -27,6 +27,8 @@ class Fate(NamedTuple):
         return f"The rank {self.of_one}{guess}."
 
 
+# It left no exception and no exit status, as on SIGKILL or a fault in native code.
+LOST = Fate("was killed or crashed", "were killed or crashed")
 # The evidence does not tell this abort from any other, so the account knows it by its whole
 # summary. Run logs hold that summary, and its wording must therefore stay.
 ABORTED_BY_NCCL = Fate(
@@ -53,7 +55,7 @@ def fate_of(crash: Crash, place: Frame | None) -> Fate:
         guess = "on an NCCL timeout or an error in native code"
         return Fate("was aborted with SIGABRT", "were aborted with SIGABRT", guess)
     if crash.lost:
-        return Fate("died without a word", guess="on SIGKILL or a crash in native code")
+        return LOST
     if crash.gave_up:
         return Fate(f"exited with status {crash.exit_status}, since a stall outlasted abort_after")
     # Without an exception, the place is only where the rank had stalled before.

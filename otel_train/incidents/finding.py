@@ -13,7 +13,7 @@ from otel_train.core.rank_state import RankState
 from otel_train.core.stacks import Frame
 from otel_train.core.timestamps import timestamp
 from otel_train.incidents import words
-from otel_train.incidents.run_state import RunState
+from otel_train.incidents.run_state import RunState, is_alone
 
 
 class Section(IntEnum):
@@ -35,6 +35,7 @@ SECTION_TITLES = {
 }
 _FRAMES_SHOWN = 6
 _TARGETS_NAMED = 3
+_PROCESS = "the process"
 
 
 class Cause(NamedTuple):
@@ -53,9 +54,12 @@ class StackGroup(NamedTuple):
     ranks: tuple[int, ...]
     title: str  # what follows the ranks' numbers, such as "waiting in all_reduce 12"
     stack: Sequence[Frame]
+    is_alone: bool = False  # the job has one process
 
     @property
     def heading(self) -> str:
+        if self.is_alone:
+            return "Its stack:"
         return f"{words.capitalised(words.ranks(self.ranks))}, {self.title}:"
 
     @property
@@ -117,12 +121,37 @@ def numbers(ranks: Sequence[RankState]) -> tuple[int, ...]:
 
 
 def subject(ranks: Sequence[RankState], run: RunState) -> str:
-    """To begin a sentence: "Rank 3 on gpu-1", "Ranks 0-7 on gpu-1" or "All 64 ranks"."""
+    """To begin a sentence: "Rank 3 on gpu-1", "Ranks 0-7 on gpu-1" or "All 64 ranks".
+
+    The only rank of a job is "The process", here and in `name_of` and `mention`.
+    """
+    if run.is_one_process:
+        return words.capitalised(_PROCESS)
     own, hosts = numbers(ranks), {rank.host for rank in ranks}
     if len(own) == run.world_size > 1:
         return "Both ranks" if len(own) == 2 else f"All {len(own):,} ranks"
     where = hosts.pop() if len(hosts) == 1 else f"{len(hosts):,} hosts"
     return f"{words.capitalised(words.ranks(own))} on {where}"
+
+
+def name_of(rank: RankState) -> str:
+    """As in "rank 3 on gpu-1"."""
+    return _PROCESS if is_alone(rank) else rank.name
+
+
+def mention(ranks: Sequence[RankState]) -> str:
+    """With no host, as in "rank 3" or "ranks 0-7"."""
+    return _PROCESS if len(ranks) == 1 and is_alone(ranks[0]) else words.ranks(numbers(ranks))
+
+
+def whose(rank: RankState) -> str:
+    """To begin a sentence that follows one on this rank: "Rank 3's" or "Its"."""
+    return "Its" if is_alone(rank) else f"Rank {rank.number}'s"
+
+
+def on_ranks(ranks: Sequence[RankState], run: RunState) -> str:
+    """To end a clause: " on rank 3 on gpu-1", or nothing where there is only one place."""
+    return "" if run.is_one_process else f" on {words.uncapitalised(subject(ranks, run))}"
 
 
 def look_elsewhere(run: RunState, unseen: Sequence[RankState]) -> Cause | None:
@@ -153,7 +182,7 @@ def look_elsewhere(run: RunState, unseen: Sequence[RankState]) -> Cause | None:
 
 def first_of(ranks: Sequence[RankState], predicate: str) -> str:
     """A sentence on the first of these ranks, which says how many more do the same."""
-    sentence = f"{words.capitalised(ranks[0].name)} {predicate}"
+    sentence = f"{words.capitalised(name_of(ranks[0]))} {predicate}"
     if rest := ranks[1:]:
         sentence += f" (as {verb(rest, 'does', 'do')} {formats.count(len(rest), 'other rank')})"
     return f"{sentence}."

@@ -11,7 +11,7 @@ from otel_train.core.timestamps import timestamp
 from otel_train.incidents import words
 from otel_train.incidents.account import Account
 from otel_train.incidents.finding import SECTION_TITLES, Finding, Section
-from otel_train.incidents.run_state import RunState
+from otel_train.incidents.run_state import RunState, is_alone
 from otel_train.incidents.speed.budget import Budget
 
 MAX_ROWS = 100
@@ -116,14 +116,16 @@ def incident_table(run: RunState) -> Iterator[Element]:
         return
     # The first are the likeliest causes, and the latest tell how it ended.
     shown = found[: MAX_ROWS // 2] + found[MAX_ROWS // 2 :][-MAX_ROWS // 2 :]
-    rows = []
+    rows, has_ranks = [], not all(is_alone(rank) for rank, _ in found)
     for rank, incident in shown:
         began = timestamp(incident.began_at)[:19].replace("T", " ")
         step = formats.whole(incident.global_step)
-        cells = (began, incident.kind, str(rank.number), rank.host, step)
+        place = (str(rank.number), rank.host) if has_ranks else ()
+        cells = (began, incident.kind, *place, step)
         repeats = f" It happened {words.times(incident.count)}." if incident.count > 1 else ""
         summary = prose("td", incident.summary + repeats)
         rows.append(tag("tr", *(tag("td", cell) for cell in cells), summary))
-    yield table(("Began (UTC)", "Kind", "Rank", "Host", "Step", "What"), rows, "incidents")
+    titles = ("Began (UTC)", "Kind", *(("Rank", "Host") if has_ranks else ()), "Step", "What")
+    yield table(titles, rows, "incidents")
     if more := len(found) - len(shown):
         yield tag("p", f"This leaves out {formats.count(more, 'incident')} in between.")

@@ -29,6 +29,11 @@ class Seen(Generic[_Evidence]):
     evidence: _Evidence
 
 
+def is_alone(rank: RankState) -> bool:
+    """Whether this rank is its whole job. One that does not know its world size may not be."""
+    return rank.snapshot.info.get("world_size") == "1"
+
+
 def ranks_of(group: Iterable[Seen[_Evidence]]) -> list[RankState]:
     """Each once, in the order of their first incidents."""
     return list(dict.fromkeys(seen.rank for seen in group))
@@ -51,6 +56,11 @@ class RunState:
     def world_size(self) -> int:
         sizes = (rank.snapshot.info.get("world_size", "") for rank in self.ranks)
         return max([len(self.ranks), *(int(size) for size in sizes if size.isdecimal())])
+
+    @cached_property
+    def is_one_process(self) -> bool:
+        """Whether the job is known to have no other rank, so that no sentence may speak of one."""
+        return self.world_size == 1 and is_alone(self.ranks[0])
 
     @cached_property
     def missing(self) -> list[int]:

@@ -10,13 +10,11 @@ from otel_train.core import criteria, formats
 from otel_train.core.criteria import STEPS_TO_JUDGE, Load
 from otel_train.core.rank_state import RankState
 from otel_train.core.records import Snapshot
-from otel_train.incidents import words
 from otel_train.incidents.finding import Finding, Section, first_of, numbers
 from otel_train.incidents.run_state import RunState
 from otel_train.incidents.speed.pace import Pace
 from otel_train.incidents.speed.pricing import priced
 
-_ADVICE = words.REMEDIES["straggler"]
 # With this many steps since the oldest reading, only those are judged.
 _RECENT_STEPS = 8 * STEPS_TO_JUDGE
 # The wait for data is the cause if it makes up this share of the excess.
@@ -54,11 +52,11 @@ def at_present(run: RunState) -> Finding | None:
         in_data = data[number] - median(data.values()) > _DATA_SHARE * excess
         how = "waits for data" if in_data else _busy(has_graphs)
         sentence = _sentence(judged[number], how, excess, loads[number])
-        saving, advice = excess / loads[number].step_seconds, None if in_data else _ADVICE
-        return _current("straggler", sentence, [judged[number]], advice, saving)
+        saving = excess / loads[number].step_seconds
+        return _current("straggler", sentence, [judged[number]], saving)
     if starved := [r for r, share in data_shares.items() if share > criteria.DATA_BOUND_SHARE]:
         how = f"waits for data for {data_shares[starved[0]]:.0%} of each step"
-        return _current("data", first_of(starved, how), starved, None, data_shares[starved[0]])
+        return _current("data", first_of(starved, how), starved, data_shares[starved[0]])
     return None
 
 
@@ -77,7 +75,7 @@ def overall(paces: Sequence[Pace]) -> Finding | None:
     rank = next(pace.rank for pace in paces if pace.rank.number == number)
     sentence = _sentence(rank, _busy(has_graphs), excess, loads[number])
     saving = excess / loads[number].step_seconds
-    return priced("straggler", saving, sentence, _ADVICE, ranks=(number,), origin=rank)
+    return priced("straggler", saving, sentence, ranks=(number,), origin=rank)
 
 
 def _busy(has_graphs: bool) -> str:
@@ -91,15 +89,12 @@ def _sentence(rank: RankState, how: str, excess: float, load: Load) -> str:
     )
 
 
-def _current(
-    kind: str, sentence: str, ranks: list[RankState], advice: str | None, saving: float
-) -> Finding:
+def _current(kind: str, sentence: str, ranks: list[RankState], saving: float) -> Finding:
     return Finding(
         kind,
         Section.CURRENT,
         sentence,
         numbers(ranks),
-        advice=advice,
         origin=ranks[0],
         cost=min(saving, 1.0),
         only_slows=True,

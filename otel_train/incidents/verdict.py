@@ -9,7 +9,7 @@ from otel_train.core.bad_steps import Nonfinite
 from otel_train.core.rank_state import Lacks
 from otel_train.core.records import IDLE_PHASE, PAUSE_PHASES
 from otel_train.incidents import counters, words
-from otel_train.incidents.finding import Finding, Section, numbers
+from otel_train.incidents.finding import Finding, Section, mention
 from otel_train.incidents.run_state import RunState
 
 
@@ -33,7 +33,7 @@ def verdict_on(run: RunState, findings: list[Finding]) -> Verdict:
         return _out_of_reach(run, step)
     unheard = []
     if silent := [rank for rank in run.ranks if run.is_silent(rank)]:
-        unheard.append(f"Nothing has come from {words.ranks(numbers(silent))} lately.")
+        unheard.append(f"Nothing has come from {mention(silent)} lately.")
     if run.missing:
         unheard.append(f"Nothing is known of {words.ranks(run.missing)}.")
     sentence = _activity(run, step, has_all=not unheard) if run.running else _end(run, step)
@@ -46,12 +46,13 @@ def verdict_on(run: RunState, findings: list[Finding]) -> Verdict:
 def _out_of_reach(run: RunState, step: int) -> Verdict:
     """A pod may go before its ranks' end has been scraped, so the others' end counts."""
     if len(run.unreached) < len(run.ranks):
-        unseen = f"The end of {words.ranks(numbers(run.unreached))} was not seen."
+        unseen = f"The end of {mention(run.unreached)} was not seen."
         return Verdict(f"{_end(run, step)} {unseen}", None)
     if any(Lacks.COUNTERS in rank.lacks for rank in run.ranks):
         return Verdict(f"The run reached step {step:,} or more, and no end of it is known.", None)
     guess = "as when a job is killed or can no longer be scraped"
-    return Verdict(f"Nothing has come from any rank since step {step:,}, {guess}.")
+    who = mention(run.ranks) if run.is_one_process else "any rank"
+    return Verdict(f"Nothing has come from {who} since step {step:,}, {guess}.")
 
 
 def _end(run: RunState, step: int) -> str:
@@ -75,4 +76,6 @@ def _activity(run: RunState, step: int, *, has_all: bool) -> str:
         return "The run is starting up, and has yet to end a step."
     if run.is_overdue:
         return f"The run is in a long step{ago}."
-    return "The run is stepping, and no rank is behind." if has_all else "The run is stepping."
+    if has_all and not run.is_one_process:
+        return "The run is stepping, and no rank is behind."
+    return "The run is stepping."

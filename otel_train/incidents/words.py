@@ -39,16 +39,16 @@ PARTS = {
     "wait_ep": "the wait for expert-parallel collectives",
     "wait_other": "the wait for other ranks",
 }
-# For the causes of a slow step. Most also show in a run's speed.
+# For the causes of a slow step. Most also show in a run's speed. A cause has none unless there is
+# a setting or a call to name.
 REMEDIES = {
-    "data": "Give the DataLoader more workers, or do the slow work before training.",
+    "data": "Give the DataLoader more workers with num_workers=, or do the slow work before "
+    "training.",
     "compile": "Pad batches to a few fixed shapes, or pass dynamic=True to torch.compile. "
     "TORCH_LOGS=recompiles gives every reason.",
-    "gc": "Call gc.freeze() after start-up, or turn the collector off and call gc.collect() at "
-    "the same step on every rank.",
+    "gc": "Call gc.freeze() after start-up, or call gc.disable() and then gc.collect() at "
+    "fixed step numbers.",
     "allocator": "Leave more memory free, or set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
-    "straggler": "Compare its host and its GPU's clock with the others'.",
-    "spread": "Look for other processes on the machine, a throttled device, or larger inputs.",
 }
 
 

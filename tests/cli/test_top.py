@@ -86,7 +86,7 @@ STALLED = {"last_step_time": 40}
                 {"state": "failed"},
                 {"state": "lost", "age_seconds": 2, "phase_seconds": {"other": 98}},
             ),
-            "Rank 1 on h1 died without a word.",
+            "Rank 1 on h1 was killed or crashed.",
         ),
         (
             job(STALLED, {**STALLED, "age_seconds": 60, "info": {"device": "cpu"}}),
@@ -94,7 +94,7 @@ STALLED = {"last_step_time": 40}
         ),
         (job(STALLED, {"state": "finished"}), "Rank 1 on h1 has left while the others wait."),
         (job({**STALLED, "phase": "idle", "last_idle_time": 100}), "The notebook is idle."),
-        (job({**STALLED, "last_idle_time": 99}), "The run is stepping, and no rank is behind."),
+        (job({**STALLED, "last_idle_time": 99}), "The run is stepping."),
         (job(STALLED, STALLED), "No step for 60 s, and no rank is behind the others."),
         (
             job(STALLED, STALLED, STALLED)[:2],

@@ -45,7 +45,7 @@ def test_why_names_the_rank_that_failed_and_not_those_that_wait_for_it(seen, sou
     exception, killed = (getattr(seen, source)[case] for case in ("exception", "killed"))
     place = frame("check_batch", "raise")
     assert exception["verdict"].startswith(f"Rank 1 on {HOST} failed with ValueError in {place}")
-    assert killed["verdict"].startswith(f"Rank 1 on {HOST} died without a word, after step 5.")
+    assert killed["verdict"].startswith(f"Rank 1 on {HOST} was killed or crashed after step 5.")
     assert exception["ranks"] == killed["ranks"] == [1]
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support.incidents import HOST, why
+from tests.support.incidents import why
 from tests.support.processes import eventually
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the handler is Linux's alone")
@@ -48,9 +48,7 @@ def test_a_devices_error_is_kept_though_the_rank_is_aborted_as_the_stack_unwinds
         os.abort()
     """
     _, finding = ending(node, source, -signal.SIGABRT)
-    assert finding["sentence"].startswith(
-        f"Rank 0 on {HOST} failed with AcceleratorError in `launch`"
-    )
+    assert finding["sentence"].startswith("The process failed with AcceleratorError in `launch`")
     assert finding["evidence"]["exception"]["message"].endswith("device-side assert triggered")
     assert (finding["global_step"], node.scrape().states()) == (7, {0: "failed"})
 
@@ -76,5 +74,5 @@ def test_an_abort_reaches_faulthandler_and_is_not_put_down_to_an_error_that_was_
     """
     job, finding = ending(node, source, -signal.SIGABRT)
     assert job.err.count("Fatal Python error: Aborted") == 1
-    assert finding["sentence"].startswith(f"Rank 0 on {HOST} was aborted with SIGABRT")
+    assert finding["sentence"].startswith("The process was aborted with SIGABRT")
     assert "stderr" in finding["advice"] and node.scrape().states() == {0: "lost"}

@@ -127,7 +127,7 @@ STORIES = {
         "failed, after step 60. The first was rank 3",
     ),
     "a rank is killed, and the others wait": Case(
-        lambda job: all_wait(job).set(1, state="lost"), 1, "TrainRankFailed", "died without a word"
+        lambda job: all_wait(job).set(1, state="lost"), 1, "TrainRankFailed", "killed or crashed"
     ),
     "a node cannot be reached, and the run goes on": Case(
         lambda job: job.remove(2, 3),

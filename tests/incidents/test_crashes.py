@@ -118,7 +118,7 @@ def test_a_dead_worker_is_named_with_its_signal(tmp_path, number, words):
 
     finding, _, _ = crashed(tmp_path / "logs", in_a_worker(die))
     pid = (tmp_path / "pid").read_text()
-    assert f"A DataLoader worker (pid {pid}) {words}. The rank's own line" in finding["sentence"]
+    assert f"A DataLoader worker (pid {pid}) {words}. The script's own line" in finding["sentence"]
     room = os.statvfs("/dev/shm")
     size = room.f_blocks * room.f_frsize if number == signal.SIGBUS else None
     assert finding["evidence"].get("shared_memory_bytes") == size

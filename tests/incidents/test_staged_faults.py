@@ -41,7 +41,9 @@ def test_the_first_failure_is_told_from_those_that_followed(seen):
             "Ranks 0 and 2 on H failed only on losing touch with a peer."
         )
         killed = accounts["killed"]["findings"][0]
-        assert killed["sentence"].startswith(f"Rank 1 on {HOST} died without a word, after step 5.")
+        assert killed["sentence"].startswith(
+            f"Rank 1 on {HOST} was killed or crashed after step 5."
+        )
         assert (killed["ranks"], killed["affected_ranks"]) == ([1], [0, 2])
 
 

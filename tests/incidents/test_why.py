@@ -149,7 +149,7 @@ def job(*endings, **options):
                 ]
             ),
             [0],
-            "Rank 0 on h exited with status 3, after step 20.",
+            "The process exited with status 3, after step 20.",
         ),
         (job([], []), [], "The logs break off at step 20, as when a job or its node is killed."),
     ],
@@ -422,7 +422,7 @@ def test_what_ended_an_earlier_start_is_told(tmp_path):
     [first] = job([raised(30), end("failed")])
     account = why(write(tmp_path, first + part(range(21, 41), lambda _: 1, at=100)))["toy"]
     assert account["verdict"] == "The run finished at step 40."
-    earlier = "Before a restart, rank 0 on h failed with KeyError, after step 20."
+    earlier = "Before a restart, the process failed with KeyError, after step 20."
     assert account["findings"][0]["sentence"] == earlier
 
 
@@ -475,7 +475,9 @@ def test_what_limits_a_run_whose_log_has_no_parts(tmp_path, ranks, kind, words):
     [finding] = account["findings"]
     assert finding["kind"] == kind
     assert words in finding["sentence"]
-    assert bool(finding["advice"]) == bool(finding["saving"]) == (kind != "nothing")
+    assert bool(finding["saving"]) == (kind != "nothing")
+    # These logs have no sampled line, and no setting mends a slow rank.
+    assert bool(finding["advice"]) == (kind not in ("nothing", "other", "straggler"))
     assert sum(account["budget"].values()) == pytest.approx(20 / 19 if kind == "gc" else 1)
 
 
@@ -483,7 +485,7 @@ def test_checkpoints_are_a_note_and_no_limit_on_the_speed(tmp_path):
     ranks = paced({"phase_seconds": {"checkpoint": 0.25, "forward": 1}})
     speed, note = why(write(tmp_path, *ranks))["toy"]["findings"]
     assert (speed["kind"], note["section"], note["saving"]) == ("nothing", "note", None)
-    assert note["sentence"] == "Checkpoints take 20% of the time on rank 0 on h."
+    assert note["sentence"] == "Checkpoints take 20% of the time."
 
 
 @pytest.mark.parametrize("busy", ["busy_seconds", "busy_outside_graphs_seconds"])

@@ -10,7 +10,7 @@ from otel_train.core.evidence import Evidence
 from otel_train.core.rank_state import Lacks, RankState
 from otel_train.core.timestamps import timestamp
 from otel_train.incidents import words
-from otel_train.incidents.finding import Finding, Section, numbers
+from otel_train.incidents.finding import Finding, Section, mention, whose
 from otel_train.incidents.run_state import RunState
 
 
@@ -29,11 +29,11 @@ def find(run: RunState) -> Iterator[Finding]:
     if described and not any("pid" in info for info in described):
         sentence = "The run used a version of otel-train that records no incidents."
         yield Finding("old_version", Section.NOTE, sentence)
-    elif unread := numbers([rank for rank in run.ranks if Lacks.INCIDENTS in rank.lacks]):
-        sentence = f"The incidents of {words.ranks(unread)} could not be read."
+    elif unread := [rank for rank in run.ranks if Lacks.INCIDENTS in rank.lacks]:
+        sentence = f"The incidents of {mention(unread)} could not be read."
         yield Finding("missing_incidents", Section.NOTE, sentence)
     if unwatched := [rank for rank in run.unreached if Lacks.COUNTERS in rank.lacks]:
-        who, last = words.ranks(numbers(unwatched)), _last_seen(unwatched)
+        who, last = mention(unwatched), _last_seen(unwatched)
         yield Finding("open_end", Section.NOTE, f"What {who} did after {last} is not known.")
     if bare := [rank for rank in run.ranks if Lacks.EVIDENCE in rank.lacks]:
         yield Finding("missing_evidence", Section.NOTE, _without_evidence(bare))
@@ -45,7 +45,7 @@ def _last_seen(ranks: list[RankState]) -> str:
 
 def _without_evidence(ranks: list[RankState]) -> str:
     sentence = (
-        f"Only metrics are known of {words.ranks(numbers(ranks))}. The latest are from "
+        f"Only metrics are known of {mention(ranks)}. The latest are from "
         f"{_last_seen(ranks)}. They give no stack, exception or profile, and no earlier incident."
     )
     counts = (rank.snapshot.incidents.items() for rank in ranks)
@@ -64,7 +64,7 @@ def elaborate(finding: Finding, run: RunState) -> Finding:
         return finding
     if (pod := origin.snapshot.labels.get("pod")) is None:
         return finding
-    return replace(finding, details=(*finding.details, f"Rank {origin.number}'s pod is {pod}."))
+    return replace(finding, details=(*finding.details, f"{whose(origin)} pod is {pod}."))
 
 
 ELABORATE = elaborate

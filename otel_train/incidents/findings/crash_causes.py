@@ -27,7 +27,7 @@ _WORKER_SIGNALS = {
     ),
     **dict.fromkeys(("SIGSEGV", "SIGABRT", "SIGILL", "SIGFPE"), _NATIVE_FAULT),
 }
-_ONLY_HEARD = "The rank's own line is only where it heard of that."
+_ONLY_HEARD = "The script's own line is only where it heard of that."
 
 
 def _worker(crash: Crash) -> str:
@@ -36,7 +36,7 @@ def _worker(crash: Crash) -> str:
 
 
 def _dead_worker(crash: Crash) -> Reading:
-    unknown = "", "The worker's own words, if it had any, are in the rank's stderr."
+    unknown = "", "The worker's own words, if it had any, are in the job's stderr."
     guess, advice = _WORKER_SIGNALS.get(crash.worker_signal or "", unknown)
     return f"{_worker(crash)}{guess and f', {guess}'}. {_ONLY_HEARD}", advice
 
@@ -71,7 +71,7 @@ def _device_assert(crash: Crash) -> Reading:
         "A kernel tripped a device-side assert, which most often means an index that is out of "
         "range: a token or position past the end of an embedding, or a label past the classes."
     )
-    return f"{sentence} {doubt}", f"The rank's stderr has the assertion itself. {advice}".strip()
+    return f"{sentence} {doubt}", f"The job's stderr has the assertion itself. {advice}".strip()
 
 
 def _unused_parameters(crash: Crash) -> Reading:

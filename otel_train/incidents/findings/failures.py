@@ -11,7 +11,7 @@ from otel_train.core.criteria import SAME_MOMENT_SECONDS, STALL_SECONDS, Prelude
 from otel_train.core.evidence import Crash, Oom, Raised, Stall
 from otel_train.core.incidents import Incident
 from otel_train.core.rank_state import Lacks, RankState
-from otel_train.core.summaries import ABORTED_BY_NCCL, Fate, fate_of
+from otel_train.core.summaries import ABORTED_BY_NCCL, LOST, Fate, fate_of
 from otel_train.incidents import words
 from otel_train.incidents.differences import EVEN_DATA
 from otel_train.incidents.finding import (
@@ -20,6 +20,7 @@ from otel_train.incidents.finding import (
     Section,
     StackGroup,
     look_elsewhere,
+    mention,
     numbers,
     subject,
     verb,
@@ -27,7 +28,6 @@ from otel_train.incidents.finding import (
 from otel_train.incidents.run_state import RunState, Seen, ranks_of
 
 Failed = Seen[Crash]
-_LOST = Fate("died without a word")  # of a rank for which the endpoint has recorded nothing
 
 
 def find(run: RunState) -> Iterator[Finding]:
@@ -50,7 +50,8 @@ def find(run: RunState) -> Iterator[Finding]:
             another_had_left=not first and left_at < failed.incident.began_at - SAME_MOMENT_SECONDS,
             another_had_failed=first is not None and not _came_together(first, failed),
         )
-        if criteria.is_effect(failed.evidence, prelude) or _gave_up(failed):
+        is_effect = criteria.is_effect(failed.evidence, prelude) or _gave_up(failed)
+        if is_effect and (had_stalled or not run.is_one_process):
             effects.append(failed)
         else:
             causes[_fate(failed)].append(failed)
@@ -73,7 +74,7 @@ def _failure(rank: RankState) -> Failed:
     # A rank that has recorded no incident, as in an older version, still has its metrics.
     is_oom = (rank.snapshot.incident or {}).get("kind") == "oom"
     crash = Oom(fatal=True) if is_oom else Crash()
-    fate = _LOST if rank.state == "lost" else fate_of(crash, None)
+    fate = LOST if rank.state == "lost" else fate_of(crash, None)
     kind, step = "oom" if is_oom else "crash", rank.snapshot.global_step
     return Seen(rank, Incident(kind, step, fate.summary, rank.seen_at, crash), crash)
 
@@ -82,7 +83,7 @@ def _fate(failed: Failed) -> Fate:
     if failed.incident.summary == ABORTED_BY_NCCL.summary:
         return ABORTED_BY_NCCL
     if failed.rank.state == "lost" and not failed.evidence.lost:
-        return _LOST
+        return LOST
     fate, place = fate_of(failed.evidence, failed.incident.place), failed.incident.place
     if Lacks.EVIDENCE in failed.rank.lacks and place and not failed.evidence.lost:
         return Fate(f"{fate.of_one} in {place}")
@@ -106,9 +107,11 @@ def _cause(group: list[Failed], effects: list[RankState], run: RunState, is_firs
     first, ranks, fate = group[0], ranks_of(group), _fate(group[0])
     incident, crash, step = first.incident, first.evidence, first.incident.global_step
     who = subject(ranks, run) if is_first else f"{subject(ranks, run)} also"
-    when = "" if step is None else f", after step {step:,}" if step else ", before any step"
+    when = "" if step is None else f" after step {step:,}" if step else " before any step"
+    if when and fate != LOST:
+        when = f",{when}"
     sentence = f"{who} {verb(ranks, fate.of_one, fate.of_many or fate.of_one)}{when}."
-    if fate.guess:
+    if fate.guess and not run.is_one_process:  # the guesses are about collectives
         sentence += f" That happens {fate.guess}."
     if len(ranks) > 1:
         sentence += f" The first was {first.rank.name}."
@@ -125,6 +128,7 @@ def _cause(group: list[Failed], effects: list[RankState], run: RunState, is_firs
         crash.lost and Lacks.EVIDENCE in first.rank.lacks
     ):
         blamed = [first.rank]  # no reason is known, so the later ones may only have lost a peer
+    stack = StackGroup(numbers(ranks), "failed here", crash.stack, run.is_one_process)
     return Finding(
         incident.kind,
         Section.CURRENT,
@@ -132,8 +136,8 @@ def _cause(group: list[Failed], effects: list[RankState], run: RunState, is_firs
         ranks=numbers(blamed),
         affected=numbers([*ranks[len(blamed) :], *effects, *stopped]),
         details=tuple(details),
-        advice=_advice(crash),
-        stacks=(StackGroup(numbers(ranks), "failed here", crash.stack),) if crash.stack else (),
+        advice=_advice(crash, run),
+        stacks=(stack,) if crash.stack else (),
         incident=incident,
         origin=first.rank,
         place=incident.place,
@@ -142,9 +146,9 @@ def _cause(group: list[Failed], effects: list[RankState], run: RunState, is_firs
 
 
 def _details(failed: Failed) -> Iterator[str]:
-    crash = failed.evidence
+    crash, who = failed.evidence, mention([failed.rank])
     if crash.exception is not None and crash.exception.message is None:
-        yield "The exception's message is in the rank's own output, and in its run log."
+        yield f"The exception's message is in the output of {who}, and in its run log."
     elif crash.exception is not None:
         yield from _quoted(crash.exception, "")
         for cause in crash.causes:
@@ -155,8 +159,7 @@ def _details(failed: Failed) -> Iterator[str]:
         if crash.resident_bytes:
             facts.append(f"held {crash.resident_bytes / 2**30:.1f} GiB of the host's memory")
         if facts:
-            who = f"rank {failed.rank.number} (pid {failed.incident.pid})"
-            yield f"When last heard of, {who} {formats.listed(facts)}."
+            yield f"When last heard of, {who} (pid {failed.incident.pid}) {formats.listed(facts)}."
 
 
 def _quoted(raised: Raised, lead: str) -> Iterator[str]:
@@ -168,14 +171,18 @@ def _quoted(raised: Raised, lead: str) -> Iterator[str]:
     yield from (f"  {line.expandtabs().rstrip()}" for line in rest)
 
 
-def _advice(crash: Crash) -> str | None:
+def _advice(crash: Crash, run: RunState) -> str | None:
     if crash.killed_for_memory:
         return "Raise the job's memory limit, or use fewer DataLoader workers."
+    if crash.aborted and run.is_one_process:
+        return "The last lines of its stderr give the reason."
     if crash.aborted:
         return (
             "The last lines of the rank's stderr give the reason. If that is a timeout, look for "
             "a rank that did not reach the collective."
         )
+    if crash.lost and run.is_one_process:
+        return "Its exit status gives the signal, and `dmesg` shows a kill for lack of memory."
     if crash.lost:
         return "Look for the signal in the launcher's output, and for a kill in the node's `dmesg`."
     return None

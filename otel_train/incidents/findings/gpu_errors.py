@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from otel_train.core import xids
 from otel_train.core.evidence import GpuError
 from otel_train.core.summaries import card_did
-from otel_train.incidents.finding import Finding, Section, numbers, subject
+from otel_train.incidents.finding import Finding, Section, numbers, subject, whose
 from otel_train.incidents.run_state import RunState
 
 # NVML may tell of an error this long after the crash that it caused.
@@ -39,7 +39,7 @@ def find(run: RunState) -> Iterator[Finding]:
             section = Section.CURRENT
         details = [incident.summary] if cause == "no answer" else []  # it has NVML's own error
         if uuid := origin.snapshot.info.get("gpu_uuid"):
-            details.append(f"Rank {origin.number}'s card is {uuid}.")
+            details.append(f"{whose(origin)} card is {uuid}.")
         yield Finding(
             "gpu_error",
             section,

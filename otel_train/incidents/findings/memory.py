@@ -26,7 +26,8 @@ def elaborate(finding: Finding, run: RunState) -> Finding:
         return finding
     said = [finding.sentence]
     if (request := oom_causes.request(oom)) is not None:
-        said.append(f"Rank {finding.origin.number} {request}.")
+        who = "It" if run.is_one_process else f"Rank {finding.origin.number}"
+        said.append(f"{who} {request}.")
     if (cause := oom_causes.cause_of(oom, finding.place)) is None:
         return replace(finding, sentence=" ".join(said))
     details, parts = finding.details, oom.part_bytes or {}
@@ -64,6 +65,7 @@ def _growth(run: RunState) -> Iterator[Finding]:
     is_now = run.is_going and worst.state == "running"
     where = f"On rank {worst.number}, memory" if len(ranks) > 1 else "Memory"
     leaks = verb(ranks, "is", "are") if is_now else verb(ranks, "was", "were")
+    who = "The device" if run.is_one_process else subject(ranks, run)
     grows, full = ("grows", "will be") if is_now else ("grew", "would have been")
     advice = oom_causes.LEAK_ADVICE
     if part == "activations":
@@ -71,7 +73,7 @@ def _growth(run: RunState) -> Iterator[Finding]:
     yield Finding(
         "memory_growth",
         Section.CURRENT if is_now else Section.PAST,
-        f"{subject(ranks, run)} {leaks} running out of memory. {where} held by "
+        f"{who} {leaks} running out of memory. {where} held by "
         f"{_GROWING.get(part, f'the {part}')} {grows} by {size(rate)} a second, and the device "
         f"{full} full in {formats.duration(_seconds_left(worst))}.",
         ranks=numbers(ranks),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from otel_train.incidents import words
 from otel_train.incidents.finding import Finding, Section
 from otel_train.incidents.run_state import RunState
 from otel_train.incidents.speed.pace import Pace
@@ -27,7 +26,7 @@ def find(run: RunState) -> Iterator[Finding]:
 
         if (worst := worst_by(share, run.budget.paces, run)).share >= bar:
             amount = f"{'up to ' if len(worst.ranks) > 1 else ''}{worst.share:.0%}"
-            sentence = f"{what} {amount} of the time on {words.uncapitalised(worst.who)}."
+            sentence = f"{what} {amount} of the time{worst.where}."
             yield Finding(
                 phase, Section.NOTE, sentence, worst.ranks, advice=advice, cost=worst.share
             )

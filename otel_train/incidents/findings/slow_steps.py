@@ -131,7 +131,8 @@ def _cost(group: list[Slow]) -> float:
 def _only_waits(group: list[Slow], run: RunState) -> Finding:
     incident, ranks = group[0].incident, ranks_of(group)
     what = words.slow_step(incident.global_step, group[0].evidence)
-    sentence = f"{subject(ranks, run)} waited for other ranks. {what}.{_repeats(group)}"
+    awaited = "in collectives" if run.is_one_process else "for other ranks"
+    sentence = f"{subject(ranks, run)} waited {awaited}. {what}.{_repeats(group)}"
     section, waited = Section.PAST, set(ranks)
     if run.missing:
         sentence += f" Nothing is known of {words.ranks(run.missing)}."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from otel_train.core.criteria import STEPS_TO_JUDGE, is_on_cpu
 from otel_train.incidents import stragglers
@@ -49,7 +48,7 @@ def find(run: RunState) -> Iterator[Finding]:
         found = [finding for finding in found if not _follows_from(crowding[0], finding)]
         slow_now = None if slow_now and _follows_from(crowding[0], slow_now) else slow_now
     if slow_now is not None:
-        yield replace(slow_now, advice=None) if blamed.issuperset(slow_now.ranks) else slow_now
+        yield slow_now
     yield from found
     if slow_now is None and all(finding.section != Section.SPEED for finding in found):
         yield _nothing(budget, run)

@@ -19,6 +19,7 @@ from otel_train.incidents.finding import (
     others,
     subject,
     verb,
+    whose,
 )
 from otel_train.incidents.hangs import (
     Stalled,
@@ -33,6 +34,7 @@ from otel_train.incidents.run_state import RunState, ranks_of
 _STACK_GROUPS = 4
 _SAME_ORDER = "Make every rank call the same collectives in the same order, on every branch."
 _WHICH_COLLECTIVE = "NCCL_DEBUG=INFO with NCCL_DEBUG_SUBSYS=COLL logs each rank's collectives."
+_DEVICE_ADVICE = "Look for an XID error in the node's `dmesg`, or for a kernel that never ends."
 _FULL_QUEUE = "a launch waits for room in the GPU's queue"
 
 
@@ -70,6 +72,8 @@ class Hang:
             for rank in self._run.ranks
             if rank not in stalled and rank.missed_at is None and not _has_lost_a_peer(rank)
         ]
+        if self._run.is_one_process:  # which has no other rank to wait for
+            return self._stuck(self.stalled)
         suspects = self._narrowed(suspects_in(self.stalled))
         is_sure = bool(suspects) and suspects[0].suspicion >= Suspicion.IN_OWN_CODE
         if not is_sure and (pending := [rank for rank in absent if self._is_pending(rank)]):
@@ -166,13 +170,16 @@ class Hang:
                 advice = f"Its line is not known, since {why_not}. {advice}"
         elif evidence.silent:
             sentence = f"{who} {been} silent for {self._length}, as when a call holds the GIL."
+        elif evidence.device_is_silent and self._run.is_one_process:
+            sentence = f"{who} got no answer from its GPU for {self._length}, in {first.place}."
+            advice = _DEVICE_ADVICE
         elif evidence.behind == "device":
             phase = words.PHASES.get(evidence.phase or "", "its work")
             sentence = (
                 f"{who} {been} stuck on the GPU, in {phase}, for {self._length}. "
                 f"The host {it_is} ahead of it, in {first.place}."
             )
-            advice = "Look for an XID error in the node's `dmesg`, or for a kernel that never ends."
+            advice = _DEVICE_ADVICE
         elif workers := evidence.workers:
             sentence = (
                 f"{who} {been} waiting for a DataLoader worker (pid {workers[0].pid}) for "
@@ -188,7 +195,9 @@ class Hang:
         else:
             sentence = f"{who} {been} {where}."
         if first.may_be_launching:
-            doubt = f"The GIL can also be held while {_FULL_QUEUE}. Then the rank only waits."
+            doubt = f"The GIL can also be held while {_FULL_QUEUE}."
+            if not self._run.is_one_process:
+                doubt += " Then the rank only waits."
             advice = f"{advice} {doubt}" if advice else doubt
         if elsewhere := ranks_of([one for group in groups[1:] for one in group]):
             be = self._tense(elsewhere, "is", "are", verb(elsewhere, "was", "were"))
@@ -342,7 +351,8 @@ class Hang:
 
         groups = sorted(grouped(self.stalled, key), key=lambda group: group[0].rank not in suspects)
         shown = groups[: _STACK_GROUPS - 1] + groups[_STACK_GROUPS - 1 :][-1:]
-        found = (StackGroup(numbers(ranks_of(g)), _title(g[0]), g[0].stack) for g in shown)
+        alone = self._run.is_one_process
+        found = (StackGroup(numbers(ranks_of(g)), _title(g[0]), g[0].stack, alone) for g in shown)
         return tuple(group for group in found if group.stack)
 
 
@@ -392,7 +402,7 @@ def _recorded(hang: Hang) -> Finding:
     if hang.is_open:
         details.append(f"The last step to end was {step:,}." if step else "No step has ended.")
         if stall is not None and stall.pid is not None and origin is not None:
-            details.append(f"Rank {origin.number}'s pid is {stall.pid}.")
+            details.append(f"{whose(origin)} pid is {stall.pid}.")
     else:
         section, sentence = Section.PAST, f"After step {step:,}, {words.uncapitalised(sentence)}"
     return Finding(

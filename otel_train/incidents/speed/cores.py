@@ -49,7 +49,8 @@ def find(budget: Budget, run: RunState) -> Iterator[Finding]:
     # Each rank may have a container, and so a quota, of its own.
     ranks = 1 if is_throttled and use.threads > cores else len(sharing)
     if use.threads > 1 and use.threads * ranks > cores:
-        who = f"{ranks} ranks on {host} each run" if ranks > 1 else f"a rank on {host} runs"
+        one = "torch" if run.is_one_process else f"a rank on {host}"
+        who = f"{ranks} ranks on {host} each run" if ranks > 1 else f"{one} runs"
         sentence = f"There are too many threads: {who} {use.threads} on {limit}. {waits}"
         each = max(int(cores / len(sharing)), 1)
         advice = f"Set OMP_NUM_THREADS={each}, or call torch.set_num_threads({each})."
@@ -65,8 +66,7 @@ def find(budget: Budget, run: RunState) -> Iterator[Finding]:
         yield worst.finding("cpu_contended", sentence, advice)
     else:
         sentence = f"Other work competes for the CPU of {host}. {waits}"
-        advice = "Look for other processes there, and for more DataLoader workers than fit."
-        yield worst.finding("cpu_contended", sentence, advice)
+        yield worst.finding("cpu_contended", sentence, None)
 
 
 def _host_bound(pace: Pace) -> float:

@@ -65,7 +65,7 @@ def _data(budget: Budget, run: RunState) -> Iterator[Finding]:
 def _gc(budget: Budget, run: RunState) -> Iterator[Finding]:
     worst = worst_by(_collecting, budget.paces, run)
     if (saving := _with_waits(budget, "gc", worst)) >= WORTH_NAMING and worst.share:
-        sentence = f"Garbage collection takes {worst.amount} on {words.uncapitalised(worst.who)}."
+        sentence = f"Garbage collection takes {worst.amount}{worst.where}."
         yield _by_turns(worst.finding("gc", sentence, words.REMEDIES["gc"], saving), worst)
 
 
@@ -152,10 +152,11 @@ def _other(budget: Budget, run: RunState) -> Iterator[Finding]:
     rest = f"{worst.amount} outside data loading, the model and the optimizer"
     if "starved" not in pace.parts:
         sentence = f"The script's own code limits it. {worst.who} {spend} {rest}."
+        lines = pace.profile.lines.get("other")
         advice = "Do that work less often, or on another thread."
         if pace.rank.snapshot.capacity_bytes:
             advice += " A line that only waits for the GPU, such as .item(), is sampled too."
-        yield with_lines(worst.finding("other", sentence, advice), pace.profile.lines.get("other"))
+        yield with_lines(worst.finding("other", sentence, advice if lines else None), lines)
         return
     # The device is at work there, and the host's lines do not show on what.
     sentence = f"{worst.who} {spend} {rest}, with the GPU at work."
@@ -164,8 +165,5 @@ def _other(budget: Budget, run: RunState) -> Iterator[Finding]:
         sentence += f" The host is held up by {_at(copy)}."
         yield replace(worst.finding("blocking_copy", sentence, _COPY_ADVICE), place=copy.frame)
     else:
-        advice = (
-            "That is work such as a loss, clipping, copies or an average of the weights. Compile "
-            "it, or do it less often."
-        )
-        yield worst.finding("other", sentence, advice)
+        detail = "That is work such as a loss, clipping, copies or an average of the weights."
+        yield replace(worst.finding("other", sentence, None), details=(detail,))

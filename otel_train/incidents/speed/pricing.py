@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from otel_train.core import formats
 from otel_train.core.stacks import SampledLine
 from otel_train.incidents import words
-from otel_train.incidents.finding import Finding, Section, numbers, subject, verb
+from otel_train.incidents.finding import Finding, Section, numbers, on_ranks, subject, verb
 from otel_train.incidents.run_state import RunState
 from otel_train.incidents.speed.pace import Pace
 
@@ -18,7 +18,10 @@ WORTH_NAMING = 0.1
 _NEARLY_ALL = 0.95
 
 
-def priced(kind: str, saving: float, sentence: str, advice: str, **more: Any) -> Finding:
+def priced(
+    kind: str, saving: float, sentence: str, advice: str | None = None, **more: Any
+) -> Finding:
+    """`advice` is given only where there is a line, a setting or a change to name."""
     saving = min(saving, 1.0)
     price = f"up to {saving:.0%}" if saving < _NEARLY_ALL else "up to nearly the whole step"
     sentence += f" Mending it would save {price}."
@@ -32,6 +35,7 @@ class Worst(NamedTuple):
     share: float  # of its step time
     ranks: tuple[int, ...]
     who: str  # to begin a sentence
+    where: str  # to end a clause
 
     @property
     def amount(self) -> str:
@@ -41,7 +45,7 @@ class Worst(NamedTuple):
     def verb(self, singular: str, plural: str) -> str:
         return verb(self.ranks, singular, plural)
 
-    def finding(self, kind: str, sentence: str, advice: str, saving: float = 0.0) -> Finding:
+    def finding(self, kind: str, sentence: str, advice: str | None, saving: float = 0.0) -> Finding:
         """The other ranks wait for this one, so by default its own share is the saving."""
         where = {"ranks": self.ranks, "origin": self.pace.rank}
         return priced(kind, saving or self.share, sentence, advice, **where)
@@ -51,7 +55,8 @@ def worst_by(share: Callable[[Pace], float], paces: Sequence[Pace], run: RunStat
     shares = list(map(share, paces))
     most = max(shares)
     alike = [pace.rank for pace, own in zip(paces, shares, strict=True) if own >= 0.6 * most]
-    return Worst(paces[shares.index(most)], most, numbers(alike), subject(alike, run))
+    who, where = subject(alike, run), on_ranks(alike, run)
+    return Worst(paces[shares.index(most)], most, numbers(alike), who, where)
 
 
 def with_lines(finding: Finding, lines: Sequence[SampledLine] | None) -> Finding:

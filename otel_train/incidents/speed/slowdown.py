@@ -13,7 +13,7 @@ from otel_train.core.budget import WAIT_PARTS
 from otel_train.core.criteria import is_same_load
 from otel_train.core.profile import Span
 from otel_train.incidents import words
-from otel_train.incidents.finding import Finding, Section, numbers, subject
+from otel_train.incidents.finding import Finding, Section, numbers, on_ranks
 from otel_train.incidents.run_state import RunState
 from otel_train.incidents.speed.budget import Budget, budget_of
 from otel_train.incidents.speed.pace import Pace
@@ -28,13 +28,6 @@ _STEPS, _SECONDS = 24, 1.5
 # The later one must also last for a minute, or for this share of the run.
 _LASTING_SECONDS, _LASTING_SHARE = 60.0, 0.1
 _WAITS = frozenset(WAIT_PARTS.values())
-_ADVICE = {
-    "compute": "Look for a hot or throttled GPU, and for a graph or tensors that grow.",
-    "starved": "Look for host work that grows, such as a list that each step goes through.",
-    "other": "Look for work that grows, such as a list that each step goes through.",
-    "data": "Look at the storage, and at the DataLoader's workers.",
-}
-_WAIT_ADVICE = "No rank became slower itself, so look at the links between them."
 
 
 class _Rise(NamedTuple):
@@ -151,16 +144,15 @@ def in_this_start(budget: Budget, run: RunState) -> Iterator[Finding]:
     if rise.creeps:
         sentence = f"The step time has crept up {times}, since about step {rise.first_step:,}."
     ranks = [pace.rank for pace in slowed] if len(slowed) < len(budget.paces) else []
-    where = f" on {words.uncapitalised(subject(ranks, run))}" if ranks else ""
+    where = on_ranks(ranks, run) if ranks else ""
     sentence += (
         f" What grew most is {words.PARTS[part]}{where}, by {formats.duration(grown[part])}."
     )
-    advice = _ADVICE.get(part, "Look at what changed in the job at that step.")
-    if part in _WAITS:
-        advice = (
-            _WAIT_ADVICE if not run.missing else f"Nothing is known of {words.ranks(run.missing)}."
-        )
-    yield priced("slowdown", 1 - usual / now, sentence, advice, ranks=numbers(ranks))
+    if part in _WAITS and run.missing:
+        sentence += f" Nothing is known of {words.ranks(run.missing)}."
+    elif part in _WAITS and not run.is_one_process:
+        sentence += " No rank became slower itself, so look at the links between them."
+    yield priced("slowdown", 1 - usual / now, sentence, ranks=numbers(ranks))
 
 
 def _load(budget: Budget) -> dict[str, float]:
@@ -193,7 +185,6 @@ def across_a_restart(budget: Budget, run: RunState) -> Iterator[Finding]:
         yield Finding("restart_speedup", Section.NOTE, sentence)
         return
     hosts = {p.rank.host for p in budget.paces} - {p.rank.host for p in earlier.paces}
-    advice = "Compare the code, the settings and the machines of the two starts."
     if hosts:
-        advice += f" New to the job: {formats.listed(sorted(hosts)[:3], len(hosts) - 3)}."
-    yield priced("restart_slowdown", 1 - before / after, sentence, advice)
+        sentence += f" New to the job: {formats.listed(sorted(hosts)[:3], len(hosts) - 3)}."
+    yield priced("restart_slowdown", 1 - before / after, sentence)

@@ -58,6 +58,9 @@ _UNEVEN = {
 
 def shared(budget: Budget, run: RunState) -> Iterator[Finding]:
     """What even the latest rank waits is no one rank's doing."""
+    if run.is_one_process:
+        yield from _without_peers(budget)
+        return
     doubt = None
     if run.missing:
         doubt = f"They may wait for {words.ranks(run.missing)}, of which nothing is known."
@@ -70,6 +73,13 @@ def shared(budget: Budget, run: RunState) -> Iterator[Finding]:
         if seconds / budget.step_seconds >= WORTH_NAMING:
             finding = _on_axis(axis, seconds, budget, is_sure=doubt is None)
             yield replace(finding, details=(doubt,)) if doubt else finding
+
+
+def _without_peers(budget: Budget) -> Iterator[Finding]:
+    if (share := budget.share(*WAIT_PARTS.values())) >= WORTH_NAMING:
+        seconds = formats.duration(share * budget.step_seconds)
+        sentence = f"Collectives take {seconds} of a step, although the job has one process."
+        yield priced("waiting", share, sentence, "Leave out DDP or FSDP when the world size is 1.")
 
 
 def _on_axis(axis: str, seconds: float, budget: Budget, *, is_sure: bool) -> Finding:
@@ -111,11 +121,7 @@ def lateness(budget: Budget, run: RunState) -> Iterator[Finding]:
                 f"Ranks are late by turns, and waiting for the latest takes {amount}. No one rank "
                 "is slow, and neither the batches nor Python's collector account for it."
             )
-            advice = (
-                "Look for pauses that move between the ranks, such as logging or other processes, "
-                "and for work that depends on the data, such as the routing of experts."
-            )
-            yield priced("moving_pauses", saving, sentence, advice)
+            yield priced("moving_pauses", saving, sentence)
 
 
 def _numbers(cause: Cause) -> tuple[int, ...]:
@@ -150,5 +156,6 @@ def _bad_worker(cause: Cause, saving: float, budget: Budget, run: RunState) -> F
         f"{verb(ranks, 'its', 'their')} peers in each step of {formats.duration(worst.seconds)}."
     )
     details = (f"The largest difference is in {words.PARTS[part]}.",)
-    more = {"ranks": numbers(ranks), "origin": worst.rank, "details": details}
-    return priced("straggler", saving, sentence, words.REMEDIES["straggler"], **more)
+    return priced(
+        "straggler", saving, sentence, ranks=numbers(ranks), origin=worst.rank, details=details
+    )

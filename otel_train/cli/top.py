@@ -94,7 +94,9 @@ def _screen(runs: Runs, problems: Mapping[str, str], height: int | None) -> Grou
         if verdict.healthy is not False and (past := account.section(Section.PAST)):
             parts.append(Text(formats.printable(f"Earlier: {past[-1].sentence}"), "yellow"))
         parts += [_table(run, verdict, rows), Text()]
-    return Group(*parts[: -1 if runs else None] or [Text("No rank is reporting here.")])
+    if runs:
+        parts[-1] = Text(rank_table.WINDOWS, "dim")
+    return Group(*parts or [Text("No rank is reporting here.")])
 
 
 def _table(run: RunState, verdict: Verdict, rows: int | None) -> Table:

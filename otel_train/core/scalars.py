@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 
 _EVAL_WORDS = frozenset({"eval", "evaluation", "val", "valid", "validation", "dev", "test"})
@@ -23,12 +24,14 @@ def _words(name: str) -> list[str]:
     return re.findall(r"[^\W_]+", name.lower())
 
 
+@functools.lru_cache(maxsize=2048)
 def copy_of(name: str) -> str | None:
     """Which of `loss`, `learning_rate` and `grad_norm` a scalar of this name repeats."""
     words = " ".join(_words(name))
     return next((own for own, pattern in _COPIES.items() if pattern.fullmatch(words)), None)
 
 
+@functools.lru_cache(maxsize=2048)
 def is_bookkeeping(name: str) -> bool:
     """Whether it says nothing of the model, as `epoch` and `eval_runtime` do not."""
     words = _words(name)
@@ -38,6 +41,7 @@ def is_bookkeeping(name: str) -> bool:
     return _BOOKKEEPING.fullmatch(" ".join(words)) is not None
 
 
+@functools.lru_cache(maxsize=2048)
 def is_eval(name: str) -> bool:
     """Whether it is a result on held-out data, such as `eval_loss` or `val/accuracy`."""
     return not _EVAL_WORDS.isdisjoint(_words(name)) and not is_bookkeeping(name)

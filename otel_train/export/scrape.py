@@ -33,7 +33,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         path = self.path.partition("?")[0]
         if path == "/" and self.server.page is not None:
-            page = pkgutil.resolve_name(self.server.page)(self.server.ranks)
+            page = pkgutil.resolve_name(self.server.page)(self.server.ranks, self.server.directory)
             self._send(page.encode(), "text/html; charset=utf-8")
         elif path == "/healthz":
             self._send(b"ok\n", "text/plain")
@@ -66,7 +66,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 class ScrapeServer(ThreadingHTTPServer):
     def __init__(self, listener: socket.socket, directory: Path, page: str | None = None) -> None:
-        """`page` names the function that makes HTML of a RankReader. It is imported on demand."""
+        """`page` names the function that makes HTML of the directory. It is imported on demand."""
         super().__init__(listener.getsockname()[:2], _Handler, bind_and_activate=False)
         self.socket.close()
         self.socket = listener

@@ -52,7 +52,7 @@ _ADVICE = {
     "cache": "Call torch.cuda.empty_cache() before that line, or run that line earlier.",
     GRAPH_POOLS: "Try fewer graphs, one pool for them all, or a smaller micro-batch. Or delete the "
     "graphs before other large work, such as an eval.",
-    "another process": "Look for it with nvidia-smi, and check that each rank has a GPU to itself.",
+    "another process": "Look for it with nvidia-smi, and give each process a GPU to itself.",
     "limit": "Raise the share that torch.cuda.set_per_process_memory_fraction allows.",
     "one tensor": "Check the shape that is computed at that line.",
     "host leak": HOST_LEAK_ADVICE,

@@ -7,6 +7,9 @@ from otel_train.core.rank_state import RankState
 from otel_train.core.records import AXES, Snapshot
 from otel_train.incidents.run_state import RunState
 
+# Other views give a whole run's figures, which may differ from these.
+WINDOWS = "Loss is the last step's. Speed, ETA and peak memory are over the last 2 minutes."
+
 
 def cells(run: RunState) -> tuple[list[str], dict[int, list[str]]]:
     """The columns' titles, and each rank's row."""

@@ -10,6 +10,7 @@ from otel_train.core.evidence import SlowStep
 from otel_train.core.stacks import SampledLine
 
 _RANGES_NAMED = 6
+_NEARLY_ALL = 0.95
 
 PHASES = {
     "startup": "start-up",
@@ -42,8 +43,8 @@ PARTS = {
 # For the causes of a slow step. Most also show in a run's speed. A cause has none unless there is
 # a setting or a call to name.
 REMEDIES = {
-    "data": "Give the DataLoader more workers with num_workers=, or do the slow work before "
-    "training.",
+    "data": "Load the batches in more DataLoader workers (num_workers=), or do the slow work "
+    "before training.",
     "compile": "Pad batches to a few fixed shapes, or pass dynamic=True to torch.compile. "
     "TORCH_LOGS=recompiles gives every reason.",
     "gc": "Call gc.freeze() after start-up, or call gc.disable() and then gc.collect() at "
@@ -103,5 +104,7 @@ def shape(batch: Sequence[int]) -> str:
 
 
 def lines(sampled: Sequence[SampledLine]) -> str:
-    parts = [f"{one.share:.0%} in {line(one)}" for one in sampled]
-    return f"Of that time, samples put {formats.listed(parts)}."
+    if sampled[0].share >= _NEARLY_ALL:
+        return f"Nearly all of that time is in {line(sampled[0])}."
+    parts = [f"{one.share:.0%} is in {line(one)}" for one in sampled]
+    return f"Of that time, {formats.listed(parts)}."

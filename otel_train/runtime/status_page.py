@@ -1,18 +1,23 @@
-"""The answer to `GET /`: the node's ranks, each run's verdict and its incidents."""
+"""The answer to `GET /`: the node's ranks, and each run's verdict, curves and incidents."""
 
 from __future__ import annotations
 
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from otel_train.core import rank_state
-from otel_train.export.rank_files import RankReader
+from otel_train.core.curves import Curves
+from otel_train.export.curve_files import read_curves
+from otel_train.export.rank_files import RankProcess, RankReader
 from otel_train.incidents import markup, rank_table
 from otel_train.incidents.account import Account, account_of
 from otel_train.incidents.finding import SECTION_TITLES, Section
-from otel_train.incidents.live import live_runs
+from otel_train.incidents.live import is_same_process, live_runs
 from otel_train.incidents.markup import prose, tag
+from otel_train.incidents.run_state import RunState
+from otel_train.runtime import page_curves
 from otel_train.version import __version__
 
 _PAGE = """<!doctype html>
@@ -43,19 +48,34 @@ footer {{ margin-top: 32px; }}
 """
 
 
-def render(ranks: RankReader) -> str:
-    # It is made from what /incidents gives, so it can show nothing that is private.
-    runs = live_runs(ranks.read(), [rank_state.to_document(ranks.processes())])
+def render(ranks: RankReader, directory: Path) -> str:
+    # It is made from what /incidents gives, so it can show nothing that is private. The curves
+    # are earlier values of what /metrics gives.
+    processes = ranks.processes()
+    runs = live_runs(ranks.read(), [rank_state.to_document(processes)])
     parts = [tag("h1", f"Training on {socket.gethostname()}")]
-    parts += [part for run in runs for part in _run(account_of(run))]
+    for run in runs:
+        parts += _run(account_of(run), _curves_of(run, processes, directory))
     if not runs:
         parts.append(
             prose("p", "No rank is reporting here. One appears once it calls `instrument`.")
         )
-    return _PAGE.format(style=markup.STYLE, body=markup.html(parts), version=__version__)
+    style = markup.STYLE + page_curves.STYLE
+    return _PAGE.format(style=style, body=markup.html(parts), version=__version__)
 
 
-def _run(account: Account) -> Iterator[Element]:
+def _curves_of(run: RunState, processes: list[RankProcess], directory: Path) -> dict[int, Curves]:
+    """Those of the run's latest start, by rank."""
+    latest, found = {rank.number: rank for rank in run.ranks}, {}
+    for process in processes:
+        rank = latest.get(process.number) if process.run_id == run.run_id else None
+        is_latest = rank is not None and is_same_process(process, rank)
+        if is_latest and (curves := read_curves(directory / process.stem)):
+            found[process.number] = curves
+    return found
+
+
+def _run(account: Account, curves: Mapping[int, Curves]) -> Iterator[Element]:
     run, verdict = account.run, account.verdict
     yield tag("h2", run.run_id)
     yield tag("p", rank_table.summary(run), style="quiet")
@@ -63,17 +83,23 @@ def _run(account: Account) -> Iterator[Element]:
         style = {True: "healthy", None: "note", False: "current"}[verdict.healthy]
         yield tag("div", prose("p", verdict.sentence), style=f"finding {style}")
     yield from map(markup.finding_block, current)
-    yield tag("h3", "Ranks")
+    try:
+        yield from list(page_curves.blocks(curves, is_one_process=run.is_one_process))
+    except (ArithmeticError, LookupError, ValueError):
+        yield tag("p", "The curves cannot be drawn, since their file is damaged.", style="quiet")
+    yield tag("h3", "Process" if run.is_one_process else "Ranks")
     titles, cells = rank_table.cells(run)
+    first = titles.index("step") if run.is_one_process else 0
     rows = (
         tag(
             "tr",
-            *(tag("td", cell) for cell in own),
+            *(tag("td", cell) for cell in own[first:]),
             style="blamed" if number in verdict.ranks else "",
         )
         for number, own in cells.items()
     )
-    yield markup.table(titles, rows)
+    yield markup.table(titles[first:], rows)
+    yield tag("p", rank_table.WINDOWS, style="quiet")
     for section in SECTION_TITLES:
         yield from markup.section_blocks(account, section, account.section(section))
     yield tag("h3", "Incidents")

@@ -18,7 +18,8 @@ def test_the_table_shows_each_figure_and_labels_stay_text(node, capsys):
     node.scrape_when(lambda scrape: scrape.value("train_steps_total") == 3)
     dead = f"127.0.0.1:{free_port()}"
     assert main(["top", "--once", f"127.0.0.1:{node.port}", dead]) == 0
-    problem, title, _, header, row = capsys.readouterr().out.splitlines()
+    problem, title, _, header, row, windows = capsys.readouterr().out.splitlines()
+    assert "over the last 2 minutes" in windows
     assert problem.startswith(f"Cannot read http://{dead}/metrics")
     assert title.strip() == r"[red]a\x1b[2J  Gpt, 1 rank"
     assert " ".join(header.split()) == "rank host step phase loss tok/s MFU memory ETA"
@@ -133,5 +134,5 @@ def test_only_a_run_that_is_stepping_has_an_eta(monkeypatch, capsys, ranks, eta)
     monkeypatch.setattr("otel_train.cli.endpoints.read", lambda *_: (live_runs(ranks, []), {}))
     monkeypatch.setattr("otel_train.cli.endpoints.READING_SECONDS", 0)
     assert main(["top", "--once", "127.0.0.1"]) == 0
-    rows = capsys.readouterr().out.splitlines()[-2:]
+    rows = capsys.readouterr().out.splitlines()[-3:-1]
     assert [row.rstrip().endswith(f" {eta}") for row in rows] == [True, True]

@@ -1,6 +1,7 @@
 """The account of logs that are written here from docs/run-log.md and docs/incidents.md."""
 
 import json
+import re
 
 import pytest
 
@@ -579,3 +580,27 @@ def test_a_logs_text_cannot_drive_the_terminal(tmp_path):
 def test_a_log_of_the_first_release_is_read():
     [account] = json.loads(output_of("why", "--json", ROOT / "tests/data/run-log-format-1"))["runs"]
     assert account["findings"][-1]["kind"] == "old_version"
+
+
+@pytest.mark.parametrize(
+    ("happening", "end"),
+    [
+        (stall(), None),
+        (WAITS, None),
+        (stall(silent="gil"), None),
+        (FROM_PEER, "failed"),
+        (raised(30), "failed"),
+        (killed(30), "lost"),
+        (aborted(30), "lost"),
+    ],
+)
+def test_a_job_of_one_process_hears_of_no_rank_and_no_network(tmp_path, happening, end):
+    rows = [*part(range(1, 21), float, end=None), happening]
+    text = output_of("why", write(tmp_path, rows + [row("end", 31, state=end)] * bool(end)))
+    assert text.startswith("toy  (one process on h)\nThe process ")
+    assert not re.search(r"(?i)\brank|network|peer|launcher", text), text
+
+
+def test_goodput_is_left_out_where_nothing_was_lost_but_stays_in_the_json(tmp_path):
+    assert "oodput" not in output_of("why", write(tmp_path, part(range(1, 61), float)))
+    assert why(tmp_path)["toy"]["goodput"]["goodput"] == pytest.approx(60 / 69)

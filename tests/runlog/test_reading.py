@@ -2,12 +2,14 @@ import gzip
 import json
 import math
 import shutil
+import tracemalloc
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from otel_train.cli import main
+from otel_train.runlog.sinks.files import LogFile
 from tests.support.processes import ROOT
 from tests.support.run_logs import as_csv, column, part, row, text_of, write
 
@@ -163,3 +165,64 @@ def test_a_folder_of_runs_gives_one_csv_in_it_whose_names_stay_text(tmp_path):
         "b",
     )
     assert (first["loss"], first["custom/loss"], second["custom/loss"]) == ("1.0", "7.0", "")
+
+
+COMMANDS = (["why"], ["report"], ["export", "--to=csv"], ["export", "--to=openmetrics"])
+
+
+def assert_refused(capsys, folder, words):
+    for command in COMMANDS:
+        assert main([*command, str(folder)]) != 0
+        error = capsys.readouterr().err
+        assert words in error and "rank-0.jsonl" in error and len(error) < 500
+
+
+@pytest.mark.parametrize("name", ["rank-0.jsonl", "rank-0.jsonl.gz"])
+def test_a_huge_line_is_refused_without_being_read(tmp_path, capsys, name):
+    with (
+        gzip.open(tmp_path / name, "wt", 1) if "gz" in name else open(tmp_path / name, "w") as file
+    ):
+        file.write(text_of(part([1, 2], float, end=None)))
+        file.writelines("x" * 2**20 for _ in range(150 if "gz" in name else 20))
+    assert_refused(capsys, tmp_path, "is longer than 16 MB")
+    tracemalloc.start()
+    try:
+        main(["why", str(tmp_path)])
+        assert tracemalloc.get_traced_memory()[1] < 70 * 2**20
+    finally:
+        tracemalloc.stop()
+    assert "line 4 of " in capsys.readouterr().err
+
+
+def test_a_long_run_of_zeros_from_a_crash_loses_no_row(tmp_path):
+    rows = part([1, 2, 3], float)
+    (tmp_path / "rank-0.jsonl").write_text(
+        text_of(rows[:2]) + "\0" * 17 * 2**20 + text_of(rows[2:])
+    )
+    assert column(as_csv(tmp_path, tmp_path), "loss") == {1: 1, 2: 2, 3: 3}
+
+
+def test_a_config_never_makes_a_line_that_is_refused(tmp_path):
+    rows = part([1, 2], float, config={"text": "x" * 17 * 2**20})
+    LogFile(tmp_path / "rank-0.jsonl", tmp_path).write(rows)
+    assert column(as_csv(tmp_path, tmp_path), "loss") == {1: 1, 2: 2}
+
+
+@pytest.mark.parametrize("kind", ["run", "info"])
+@pytest.mark.parametrize(
+    ("rank", "info", "words"),
+    [
+        (0, {"world_size": "0"}, "a world_size of '0', where it must be 1 to 1,048,576"),
+        (0, {"world_size": -4}, "a world_size of -4"),
+        (0, {"world_size": "9" * 300}, "a world_size of '999"),
+        (0, {"world_size": "many"}, "a world_size of 'many'"),
+        (0, {"world_size": "2", "pp_size": "-1"}, "a pp_size of '-1'"),
+        (2, {"world_size": "2"}, "the rank 2, where it must be 0 to 1"),
+        (-1, {}, "the rank -1"),
+    ],
+)
+def test_a_place_that_no_job_has_is_refused(tmp_path, capsys, kind, rank, info, words):
+    rows = part([1, 2], float)
+    bad = rows[0] | {"type": kind, "info": info, "labels": {"run_id": "toy", "rank": str(rank)}}
+    write(tmp_path, [bad, *rows[1:]] if kind == "run" else [rows[0], bad, *rows[1:]])
+    assert_refused(capsys, tmp_path, words)

@@ -7,14 +7,17 @@ import gzip
 import io
 import json
 import re
+import reprlib
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from otel_train.core.records import AXES
 from otel_train.core.timestamps import unix_time
 from otel_train.runlog.rows import BY_PART, FORMAT, Row
+from otel_train.runlog.sinks.files import MAX_LINE
 
 try:
     from orjson import loads as _quick_loads
@@ -24,7 +27,7 @@ except ImportError:  # it comes with the report extra
 # A crash can leave zeros, and joining files leaves a byte-order mark inside.
 PADDING = "\ufeff\0\x1a \t\r\n"
 _TYPE = re.compile(r"[a-z]([a-z0-9_ ]*[a-z0-9])?")
-_MAX_LINE = 64 << 20
+MAX_WORLD_SIZE = 1 << 20
 _MAPPINGS = (
     "labels",
     "info",
@@ -56,7 +59,9 @@ def lines(path: Path, listener: Listener) -> Iterator[str]:
             is_wide = data.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
             text = io.TextIOWrapper(data, "utf-16" if is_wide else "utf-8", errors="replace")
             position = read = 0
-            while line := text.readline(_MAX_LINE):
+            while line := text.readline(MAX_LINE):
+                if len(line) == MAX_LINE:
+                    line = _without_zeros(line, text, f"line {read + 1:,} of {path}")
                 yield line
                 if (read := read + 1) % 2048 == 0:
                     listener.advance(file.tell() - position)
@@ -66,6 +71,17 @@ def lines(path: Path, listener: Listener) -> Iterator[str]:
         listener.warn(f"{path} is cut short or damaged; it is read as far as it goes.")
     except OSError as error:
         raise LogError(f"{path} cannot be read: {error.strerror or error}") from None
+
+
+def _without_zeros(start: str, text: io.TextIOWrapper, place: str) -> str:
+    """The whole of a line that is long only because a crash has left zeros in it."""
+    line, piece = "", start
+    while piece:
+        line += piece.replace("\0", "")
+        if len(line) >= MAX_LINE:
+            raise LogError(f"{place} is longer than {MAX_LINE >> 20} MB, which no row of a log is")
+        piece = "" if piece.endswith("\n") else text.readline(MAX_LINE)
+    return line
 
 
 def _loads(line: str) -> Any:
@@ -102,7 +118,24 @@ def parse(line: str, path: Path) -> Row | None:
     for name in _MAPPINGS:
         if name in row and type(row[name]) is not dict:
             return None
+    if kind in ("run", "info") and (fault := _fault_of_place(row)):
+        raise LogError(f"{path} is damaged: its `{kind}` row gives {fault}")
     return row
+
+
+def _fault_of_place(row: Row) -> str | None:
+    """Tables are as large as the world, and sums go by it, so a wrong size spoils everything."""
+    info, world_size = row.get("info", {}), MAX_WORLD_SIZE
+    for name in (*(f"{axis}_size" for axis in AXES), "world_size"):
+        if (given := info.get(name)) is None:
+            continue
+        if not 1 <= (size := count(given) or 0) <= MAX_WORLD_SIZE:
+            return f"a {name} of {reprlib.repr(given)}, where it must be 1 to {MAX_WORLD_SIZE:,}"
+        if name == "world_size":
+            world_size = size
+    if (rank := count(row["labels"].get("rank"))) is not None and not 0 <= rank < world_size:
+        return f"the rank {reprlib.repr(rank)}, where it must be 0 to {world_size - 1:,}"
+    return None
 
 
 def number(value: Any) -> float | None:

@@ -68,6 +68,8 @@ class _Scan:
                 if len(self.incidents) > _MAX_INCIDENTS:
                     del self.incidents[next(islice(self.incidents, _MAX_INCIDENTS // 2, None))]
                 return
+            if match[1] == "info":
+                parse(line, self.segment.path)  # so that a damaged one is refused at once
             self.segment.kept[match[1]] = [line]
             if '"profile"' in line and match[1] != "info":
                 self.segment.kept["profile"] = [line]

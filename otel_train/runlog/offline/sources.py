@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from otel_train.runlog.offline.attempts import attempts_of
-from otel_train.runlog.offline.parser import Listener, LogError, count, lines, parse
+from otel_train.runlog.offline.parser import MAX_WORLD_SIZE, Listener, LogError, count, lines, parse
 from otel_train.runlog.offline.processes import Process, by_rank
 from otel_train.runlog.offline.reruns import separate_runs
 from otel_train.runlog.offline.segments import Segment, name_bad_lines, segments_of
@@ -64,12 +64,14 @@ def _is_wanted(path: Path, warn: Callable[[str], object]) -> bool:
         return True
     if ".jsonl" not in path.name.lower() or path.name.startswith(".") or not path.is_file():
         return False
+    rows = (parse(line, path) for line in islice(lines(path, Listener()), 3))
     try:
-        rows = [parse(line, path) for line in islice(lines(path, Listener()), 3)]
-    except LogError:
-        rows = []
-    if next(filter(None, rows), {}).get("type") == "run":
-        return True
+        if next(filter(None, rows), {}).get("type") == "run":
+            return True
+    except LogError as error:
+        if path.name.lower().startswith("rank-"):
+            warn(f"{error}. It is left out.")
+        return False
     if path.name.lower().startswith("rank-"):
         warn(f"{path} is left out, since it is no run log in plain text or gzip.")
     return False
@@ -144,7 +146,8 @@ def _runs(by_folder: dict[Path, list[Segment]]) -> dict[Path, list[Process]]:
 def _process_of(segment: Segment, known: dict[tuple[int, float], list[Process]]) -> Process:
     rank = count(segment.opening["labels"].get("rank"))
     if rank is None:
-        rank = int(match[1]) if (match := _NAME.match(segment.path.name)) else 0
+        match = _NAME.match(segment.path.name)
+        rank = int(match[1]) if match and int(match[1]) < MAX_WORLD_SIZE else 0
     alike = known[rank, segment.opening["at"]]
     for process in alike:
         if process.wrote(segment):

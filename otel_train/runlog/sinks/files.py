@@ -9,9 +9,12 @@ import os
 import subprocess
 from pathlib import Path
 
+from otel_train.core import messages
 from otel_train.runlog.output import Output, OutputContext
 from otel_train.runlog.rows import Row
 
+# Readers refuse a file with a line of this many characters.
+MAX_LINE = 16 << 20
 # What is kept for a disk that is full or gone, in case it comes back.
 MAX_UNWRITTEN_BYTES = 8 << 20
 
@@ -33,7 +36,7 @@ class LogFile:
 
     def write(self, rows: list[Row]) -> None:
         if rows[0]["type"] == "run":
-            self._opening, rows = _lines([{**rows[0], **_commit(self._source)}]), rows[1:]
+            self._opening, rows = _opening_line({**rows[0], **_commit(self._source)}), rows[1:]
         if len(self._unwritten) < MAX_UNWRITTEN_BYTES:
             self._unwritten += _lines(rows)
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -65,6 +68,14 @@ class LogFile:
 
 def _lines(rows: list[Row]) -> bytes:
     return "".join([_encode(row) + "\n" for row in rows]).encode()
+
+
+def _opening_line(row: Row) -> bytes:
+    """A config must not make the line one that readers refuse."""
+    if len(line := _lines([row])) < MAX_LINE:
+        return line
+    messages.warn(f"the config takes {len(line) >> 20} MB, so the run log leaves it out.")
+    return _lines([{**row, "config": {}}])
 
 
 def _commit(folder: Path) -> Row:

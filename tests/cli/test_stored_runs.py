@@ -351,7 +351,7 @@ def test_top(old_prometheus, capsys):
     assert main(["top", "--prometheus", old_prometheus.url, "--run", "dead node, deleted"]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert lines[1].startswith(DEAD)
-    assert [line.split()[1:5:3] for line in lines[-3:-1]] == [
+    assert [line.split()[1:5:3] for line in lines[-4:-2]] == [
         ["gpu-1", "stopped"],
         ["gpu-2", "unreached"],
     ]

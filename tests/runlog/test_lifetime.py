@@ -136,6 +136,8 @@ def test_a_real_kill_and_resume_gives_the_goodput_of_the_scripts_own_timestamps(
         rank, is_resumed = int(os.environ["RANK"]), os.path.exists("saved")
         store = f"file://{os.getcwd()}/store-{is_resumed}"
         torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
+        if is_resumed:
+            model.load_state_dict(torch.load("saved"))
         model = torch.nn.parallel.DistributedDataParallel(model)
         def note(*event):
             if rank == 0:
@@ -148,7 +150,8 @@ def test_a_real_kill_and_resume_gives_the_goodput_of_the_scripts_own_timestamps(
             note("step", step)
             if step == 40:
                 with run.phase("checkpoint"):
-                    open("saved", "w").close()
+                    if rank == 0:
+                        torch.save(model.module.state_dict(), "saved")
                     time.sleep(0.5)
                 note("saved", step)
             if step == 60 and rank == 1 and not is_resumed:

@@ -17,8 +17,9 @@ RATE = r"(learning[ -]rate|\blr\b|step size)"
 HALF = r"((?<!b)float16|\bfp16|half precision)"
 DATA = r"(\binputs?\b|\bbatch\b|\bdata\b|\bsamples?\b)"
 GROWS = r"\bgr(ew|ow)|\b(ris(e|es|en|ing)|rose)\b|\bleak|\bclimb|\bincreas|\bfill(s|ing)\b"
+# As the subject of a sentence, "the process" only names a job's one rank.
 HOST_MEMORY = (
-    rf"\b(host|resident|system|process|cgroup|workers?|private)\b{NEAR_BY}memory"
+    rf"\b(host|resident|system|process(?! (failed|ran)\b)|cgroup|workers?|private)\b{NEAR_BY}memory"
     rf"|memory{NEAR_BY}\b(host|process|workers?)\b|\bRAM\b|\bRSS\b"
 )
 IN_WORKERS = (

@@ -151,7 +151,7 @@ def _with_goodput(source: Source) -> Account:
         return account
     details, advice = (life.split(),), life.advice()
     finding = Finding("goodput", Section.GOODPUT, life.headline(), details=details, advice=advice)
-    return replace(account, goodput=(finding, life.to_json()))
+    return replace(account, goodput=(finding if life.has_lost_time else None, life.to_json()))
 
 
 def _from_endpoints(urls: list[str], problems: list[str]) -> list[RunState]:

@@ -23,7 +23,9 @@ HEARTBEAT = ".stacks"
 LAST_ERROR = ".error"
 # A link that SIGABRT's handler makes. Its target is the name of the thread that aborted.
 ABORT = ".abort"
-SUFFIXES = (INCIDENTS, OBSERVED, HEARTBEAT, LAST_ERROR, ABORT)
+# The course of its loss and speed, for the page.
+CURVES = ".curves"
+SUFFIXES = (INCIDENTS, OBSERVED, HEARTBEAT, LAST_ERROR, ABORT, CURVES)
 
 
 class Contact(NamedTuple):

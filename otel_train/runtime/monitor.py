@@ -21,6 +21,7 @@ from otel_train.core.sources import Source
 from otel_train.core.subscribers import Subscribers
 from otel_train.core.threads import Doorbell, start_thread
 from otel_train.export import incident_files, py_spy
+from otel_train.export.curve_files import CurveFile, write_curves
 from otel_train.export.directory import fill_standard_descriptors
 from otel_train.export.node import NodeExport
 from otel_train.incidents.watch import News
@@ -68,6 +69,7 @@ class Monitor:
         self._is_stopping = self._is_due = False
         self._thread: threading.Thread | None = None
         self._node: NodeExport | None = None
+        self._curves = CurveFile()
         self._spare_files: SpareFiles | None = None
         self._cpu_seconds = 0.0
         self._state = "running"
@@ -187,6 +189,7 @@ class Monitor:
                         self._identity.note_first_step(record.global_step)
                     self.after_step.notify(record)
                 self._aggregator.add(record)
+                self._curves.add(record)
                 self._incidents.watch.add(record)
                 if self._journal is not None:
                     self._journal.add(record)
@@ -242,6 +245,10 @@ class Monitor:
             self._latest = snapshot = replace(snapshot, errors=dict(self._faults.counts), **found)
         with_incident = self._incidents.watch.book.take_steps()
         if self._node is not None and (final or not self._is_stopping):
+            with self._lock:
+                curves = self._curves.take_due(final=final)
+            if curves is not None:
+                write_curves(self._node.file.path, curves)
             self._incidents.publish(news)
             self._node.publish(snapshot, with_incident)
         if final or not self._is_stopping:

@@ -47,7 +47,7 @@ def seen():
 @pytest.mark.parametrize(
     ("case", "what", "grows", "mend"),
     [
-        ("graphs", "host memory", "The process memory of rank 0", ".item()"),
+        ("graphs", "host memory", "The process memory", ".item()"),
         ("copies", "host memory", "The private memory of the DataLoader workers", "NumPy"),
         ("files", "file descriptors", "The number of open files in its process", "ulimit"),
         ("disk", "disk space for checkpoints", "with each checkpoint", "Delete old"),

@@ -22,10 +22,10 @@ from otel_train.core.resources import (
     WORKERS,
 )
 from otel_train.incidents import words
-from otel_train.incidents.finding import Finding, Section, numbers
+from otel_train.incidents.finding import Finding, Section, name_of, numbers
 from otel_train.incidents.findings.memory import horizon_seconds
 from otel_train.incidents.oom_causes import HOST_LEAK_ADVICE
-from otel_train.incidents.run_state import RunState
+from otel_train.incidents.run_state import RunState, is_alone
 
 # Further off than this, a shortage is a note, and the run is still called healthy.
 _SOON_SECONDS = 6 * 3600.0
@@ -177,7 +177,7 @@ def _finding(shortages: list[_Shortage], run: RunState) -> Finding:
     worst = min(shortages, key=lambda shortage: shortage.seconds_left)
     name, reporter = worst.resource, worst.reporter
     is_now = run.is_going and reporter.is_running
-    who = words.capitalised(reporter.name) if name == OPEN_FILES else f"Node {reporter.host}"
+    who = words.capitalised(name_of(reporter)) if name == OPEN_FILES else f"Node {reporter.host}"
     said = [
         f"{who} {'is' if is_now else 'was'} running out of {_NAMES[name]}, "
         f"with {worst.used} in use.",
@@ -217,10 +217,10 @@ def _what_grows(shortage: _Shortage, *, is_now: bool) -> str:
     if holder == OTHER:
         what = "Something other than the ranks and their DataLoader workers"
         return f"{what} {grows} by {_pace(shortage.rate, name)}."
-    ranks = words.ranks(numbers(shortage.holders))
-    what = f"The process memory of {ranks}"
+    whose = "" if is_alone(shortage.reporter) else f" of {words.ranks(numbers(shortage.holders))}"
+    what = f"The process memory{whose}"
     if holder == WORKERS:
-        what = f"The private memory of the DataLoader workers of {ranks}"
+        what = f"The private memory of the DataLoader workers{whose}"
     return f"{what} {grows} by {_pace(shortage.rate, name)}."
 
 

@@ -1,6 +1,7 @@
 """The account of logs that are written here from docs/run-log.md and docs/incidents.md."""
 
 import json
+import re
 
 import pytest
 
@@ -149,7 +150,7 @@ def job(*endings, **options):
                 ]
             ),
             [0],
-            "Rank 0 on h exited with status 3, after step 20.",
+            "The process exited with status 3, after step 20.",
         ),
         (job([], []), [], "The logs break off at step 20, as when a job or its node is killed."),
     ],
@@ -422,7 +423,7 @@ def test_what_ended_an_earlier_start_is_told(tmp_path):
     [first] = job([raised(30), end("failed")])
     account = why(write(tmp_path, first + part(range(21, 41), lambda _: 1, at=100)))["toy"]
     assert account["verdict"] == "The run finished at step 40."
-    earlier = "Before a restart, rank 0 on h failed with KeyError, after step 20."
+    earlier = "Before a restart, the process failed with KeyError, after step 20."
     assert account["findings"][0]["sentence"] == earlier
 
 
@@ -475,7 +476,9 @@ def test_what_limits_a_run_whose_log_has_no_parts(tmp_path, ranks, kind, words):
     [finding] = account["findings"]
     assert finding["kind"] == kind
     assert words in finding["sentence"]
-    assert bool(finding["advice"]) == bool(finding["saving"]) == (kind != "nothing")
+    assert bool(finding["saving"]) == (kind != "nothing")
+    # These logs have no sampled line, and no setting mends a slow rank.
+    assert bool(finding["advice"]) == (kind not in ("nothing", "other", "straggler"))
     assert sum(account["budget"].values()) == pytest.approx(20 / 19 if kind == "gc" else 1)
 
 
@@ -483,7 +486,7 @@ def test_checkpoints_are_a_note_and_no_limit_on_the_speed(tmp_path):
     ranks = paced({"phase_seconds": {"checkpoint": 0.25, "forward": 1}})
     speed, note = why(write(tmp_path, *ranks))["toy"]["findings"]
     assert (speed["kind"], note["section"], note["saving"]) == ("nothing", "note", None)
-    assert note["sentence"] == "Checkpoints take 20% of the time on rank 0 on h."
+    assert note["sentence"] == "Checkpoints take 20% of the time."
 
 
 @pytest.mark.parametrize("busy", ["busy_seconds", "busy_outside_graphs_seconds"])
@@ -577,3 +580,27 @@ def test_a_logs_text_cannot_drive_the_terminal(tmp_path):
 def test_a_log_of_the_first_release_is_read():
     [account] = json.loads(output_of("why", "--json", ROOT / "tests/data/run-log-format-1"))["runs"]
     assert account["findings"][-1]["kind"] == "old_version"
+
+
+@pytest.mark.parametrize(
+    ("happening", "end"),
+    [
+        (stall(), None),
+        (WAITS, None),
+        (stall(silent="gil"), None),
+        (FROM_PEER, "failed"),
+        (raised(30), "failed"),
+        (killed(30), "lost"),
+        (aborted(30), "lost"),
+    ],
+)
+def test_a_job_of_one_process_hears_of_no_rank_and_no_network(tmp_path, happening, end):
+    rows = [*part(range(1, 21), float, end=None), happening]
+    text = output_of("why", write(tmp_path, rows + [row("end", 31, state=end)] * bool(end)))
+    assert text.startswith("toy  (one process on h)\nThe process ")
+    assert not re.search(r"(?i)\brank|network|peer|launcher", text), text
+
+
+def test_goodput_is_left_out_where_nothing_was_lost_but_stays_in_the_json(tmp_path):
+    assert "oodput" not in output_of("why", write(tmp_path, part(range(1, 61), float)))
+    assert why(tmp_path)["toy"]["goodput"]["goodput"] == pytest.approx(60 / 69)

@@ -111,6 +111,54 @@ def test_a_pause_goes_to_its_phase_and_stays_out_of_tokens_and_rates(case, tmp_p
     assert (now.last_checkpoint_time is not None) == (phase == "checkpoint")
 
 
+def agent():
+    return torch.nn.ModuleDict({name: torch.nn.Linear(2, 2) for name in ("actor", "critic")})
+
+
+@pytest.mark.parametrize("by_parts", [False, True])
+def test_a_rollout_in_training_mode_is_generation(by_parts):
+    model = agent() if by_parts else torch.nn.Linear(2, 2)
+    parts = [*model.children()] or [model]
+    optimizer, run = sgd(model), otel_train.instrument(model)
+    started, acting = time.perf_counter(), 0.0
+    for turns in (0, 20, 20):
+        with torch.no_grad():
+            for turn in range(turns):
+                began = time.perf_counter()
+                time.sleep(0.005)  # the environment
+                if turn:  # between two forwards
+                    acting += time.perf_counter() - began
+                for part in parts:
+                    part(torch.ones(4, 2))
+        sum(part(torch.ones(80, 2)).sum() for part in parts[::-1]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    elapsed = time.perf_counter() - started
+    now = clean(run)
+    assert now.phase_seconds["generate"] >= acting
+    assert 2 * now.step_seconds <= elapsed - acting
+    assert (now.steps, now.samples) == (3, 240)
+
+
+@pytest.mark.parametrize(
+    ("part", "rows", "calls"),
+    [("actor", 8, 40), ("critic", 4, 40), ("actor", 4, 15)],
+    ids=["gradient caching", "a frozen encoder", "a few actions"],
+)
+def test_passes_without_gradients_that_a_step_needs_stay_in_it(part, rows, calls):
+    model = agent()
+    optimizer, run = sgd(model), otel_train.instrument(model)
+    for _ in range(3):
+        with torch.no_grad():
+            for _ in range(calls):
+                model[part](torch.ones(rows, 2))
+        model["actor"](torch.ones(8, 2)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    now = clean(run)
+    assert (now.steps, now.phase_seconds["generate"]) == (3, 0)
+
+
 def test_a_long_eval_is_handed_over_in_pieces_and_none_of_it_counts_as_step_time():
     model = torch.nn.Linear(2, 2)
     run = otel_train.instrument(model)

@@ -156,6 +156,8 @@ def join_round(
         handed = tuple(forward.lookups)
         forward.lookups, forward.superseded = None, True
         forward = None
+    if forward is not None and forward.generating and grad:
+        forward = None  # training may begin with another part than generation did
     if hooked.whole or forward is None or forward.lead is hooked or forward.training != training:
         forward = new_forward(state, hooked, training, grad)
     if not hooked.is_lookup:

@@ -37,6 +37,7 @@ from otel_train.probe.forwards.counting import FlopCounting
 from otel_train.probe.forwards.hooked_modules import HookedModules
 from otel_train.probe.forwards.module_hooks import Callbacks, ModuleHooks
 from otel_train.probe.forwards.plans import Plans
+from otel_train.probe.forwards.rollouts import Rollouts
 from otel_train.probe.light_steps import LightSteps, UsualCall
 from otel_train.probe.patching import Patcher
 from otel_train.probe.recorder import Recorder, ThreadState
@@ -75,6 +76,7 @@ class ForwardTracker:
         self._forwards_left = FORWARDS_BEFORE_WARNING  # and 0 from the first update on
         self._light = light
         self._next_call_is_unusual = True
+        self._rollouts = Rollouts()
 
         guard = patcher.guard
         eager = Callbacks(guard(self._begin), guard(self._end), guard(self._look_up))
@@ -201,6 +203,8 @@ class ForwardTracker:
             call = join_round(state, hooked, training, grad, args, kwargs)
         state.call, forward = call, call.forward
         call.first_node, call.traced, call.autocast = first_node, traced, autocast
+        if training and not grad and forward.lead is hooked and not forward.generating:
+            self._rollouts.note_untrained(call, self._clock.arrivals)
         # A frozen part that the script runs without gradients is still the step's work.
         is_counted = grad or (training and not hooked.whole and not forward.generating)
         if is_counted:
@@ -243,6 +247,8 @@ class ForwardTracker:
         """For a call of a new shape, or one that may come from a new trainer."""
         hooked, self._next_call_is_unusual = call.hooked, False
         hooked.called = True
+        if call.grad:
+            self._rollouts.note_trained(call)
         if call.forward.lead is hooked:
             self._batch_shapes.note(key[-1])
             self.look_at_callers()

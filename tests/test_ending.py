@@ -45,8 +45,10 @@ def test_the_endpoint_outlives_the_rank_and_says_how_it_ended(node, ending, code
 
 @GLIBC
 def test_the_status_that_main_returns_is_seen(node):
-    node.script("sys.exit((otel_train.instrument(model), train(2), 1)[-1])").finish(1)
+    main = "(otel_train.instrument(model, run_id='r', console=True), train(2), 1)[-1]"
+    job = node.script(f"sys.exit({main})").finish(1)
     assert node.scrape().states() == {0: "failed"}
+    assert ("r ended: 2 steps" in job.err, "finished" in job.err) == (True, False)
 
 
 @GLIBC
@@ -89,13 +91,14 @@ def test_the_scrape_that_a_rank_lingers_for_has_its_true_state(node, ending, cod
 @pytest.mark.parametrize(
     "ending",
     [
-        "os._exit(0)",
+        "_exit(0)",
         "threading.Thread(target=os._exit, args=(0,)).start(); time.sleep(60)",
         "signal.signal(15, lambda *_: os._exit(0)); os.kill(os.getpid(), 15)",
     ],
 )
 def test_os_exit_with_status_0_finishes_the_run_and_loses_no_step(node, ending):
-    source = "import signal, threading\notel_train.instrument(model, run_id='r', log_dir='.')\n"
+    source = "import signal, threading\nfrom os import _exit\n"
+    source += "otel_train.instrument(model, run_id='r', log_dir='.')\n"
     node.script(f"{source}train(50)\n{ending}", cwd=node.directory).finish()
     rows = strict_rows(node.directory / "r" / "rank-0.jsonl")
     assert [row["global_step"] for row in rows if row["type"] == "step"] == list(range(1, 51))
@@ -241,7 +244,9 @@ def test_the_log_the_console_and_the_endpoint_agree_with_how_the_script_ended(no
     expected = {f"r{index}": state for index, state in enumerate(states)}
     logs = {name: strict_rows(node.directory / name / "rank-0.jsonl") for name in expected}
     assert {name: rows[-1]["state"] for name, rows in logs.items()} == expected
-    assert dict(re.findall(r"(?m)^(r\d+) (\w+): 0 steps", job.err)) == expected
+    # The console speaks before the exit status is known.
+    unknown = {f"r{i}": "ended" for i, ending in enumerate(endings) if "SystemExit(" in ending}
+    assert dict(re.findall(r"(?m)^(r\d+) (\w+): 0 steps", job.err)) == expected | unknown
     shown = [sample.labels for sample in node.scrape().select("train_run_state") if sample.value]
     assert {labels["run_id"]: labels["state"] for labels in shown} == expected
 

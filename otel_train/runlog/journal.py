@@ -48,6 +48,8 @@ class Journal:
         faults: Faults,
         close_first: Callable[[], object],
     ) -> None:
+        # The process is exiting with a status that is not known, so it may not have finished.
+        self.awaits_status = False
         self._outputs = outputs
         self._settings = settings
         self._faults = faults
@@ -164,6 +166,8 @@ class Journal:
         row, profile = rows.sample_row(snapshot, now, final=final), self._profile
         if not final:
             self._profile = None
+        elif self.awaits_status:
+            row["awaits_status"] = True
         return row if profile is None else row | {"profile": profile.to_json()}
 
     def _open(self, snapshot: Snapshot, *, on_every_rank: bool) -> list[Outlet]:

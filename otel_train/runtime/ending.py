@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from types import BuiltinFunctionType, FrameType, TracebackType
+from types import BuiltinFunctionType, FrameType, ModuleType, TracebackType
 from typing import Any
 
 from otel_train.core.failures import Failure, failure_of
@@ -59,6 +59,7 @@ def _intercept() -> Undo:
         (sys, "excepthook", excepthook_wrapper, excepthook),
         (os, "_exit", os_exit_wrapper, os_exit),
     ]
+    wrappers += [(module, "_exit", os_exit_wrapper, os_exit) for module in _importers_of(os_exit)]
     for module, name, wrapper, _ in wrappers:
         setattr(module, name, wrapper)
     home, exit.__module__ = exit.__module__, __name__
@@ -66,10 +67,20 @@ def _intercept() -> Undo:
     def undo() -> None:
         exit.__module__ = home
         for module, name, wrapper, original in wrappers:
-            if getattr(module, name) is wrapper:
+            if getattr(module, name, None) is wrapper:
                 setattr(module, name, original)
 
     return undo
+
+
+def _importers_of(os_exit: object) -> list[ModuleType]:
+    """The modules that have run `from os import _exit`. A lazy module is left unloaded."""
+    modules = [module for module in sys.modules.copy().values() if type(module) is ModuleType]
+    return [
+        module
+        for module in modules
+        if vars(module).get("_exit") is os_exit and module.__name__ not in ("os", os.name)
+    ]
 
 
 def _tell(error: BaseException) -> None:

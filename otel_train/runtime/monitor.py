@@ -346,8 +346,11 @@ class Monitor:
         if state is not None:
             self.foresee(state, failure)
             self._fold_the_rest()
-            if awaits_status and self._node is not None and self._outcome()[0] == "finished":
-                self._node.await_exit_status()
+            if awaits_status and self._outcome()[0] == "finished":
+                if self._node is not None:
+                    self._node.await_exit_status()
+                if self._journal is not None:
+                    self._journal.awaits_status = True
             self._publish(final=True)
             with self._faults.shield("export", "recording the end"):
                 self._identity.end(self._latest.state, self._latest.global_step)

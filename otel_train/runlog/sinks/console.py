@@ -207,7 +207,8 @@ class Console:
         total = sum(phases.values())
         name, steps = formats.printable(self._run["labels"]["run_id"]), int(sums["steps"])
         took = f"{formats.count(steps, 'step')} in {formats.duration(total)}"
-        parts = [Part("step", f"{name} {end['state']}: {took}"), *self._loss(self._last_loss)]
+        state = "ended" if end.get("awaits_status") else end["state"]
+        parts = [Part("step", f"{name} {state}: {took}"), *self._loss(self._last_loss)]
         parts += self._speed(rates(sums.get, self._last_step.get("peak_flops")), ["flops"])
         parts += _memory(self._fullest)
         if timed := sums["timed steps"]:

@@ -385,6 +385,48 @@ def pp4_cut_by_the_tracer(name):
     return finish(run, loss=torch.stack(losses).mean().item() if losses else None)
 
 
+class Vit(torch.nn.Module):
+    """Four layers over the 16 patches of an 8 x 8 image. A stage sets the others' to None."""
+
+    def __init__(self):
+        super().__init__()
+        self.patch_embed = torch.nn.Conv2d(3, 8, 2, stride=2)
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(8, 8) for _ in range(4))
+
+    def forward(self, states):
+        if self.patch_embed is not None:
+            states = self.patch_embed(states).flatten(2).transpose(1, 2).contiguous()
+        for layer in self.layers:
+            states = layer(states)
+        return states
+
+
+def vision_pipeline(name, is_traced):
+    model, rank, images = Vit(), dist.get_rank(), torch.ones(2, 3, 8, 8)
+    if is_traced:
+        cuts = {f"layers.{index}": pipelining.SplitPoint.BEGINNING for index in (1, 2, 3)}
+        pipe = pipelining.pipeline(model, (images[:1],), split_spec=cuts)
+        stage = pipe.build_stage(rank, torch.device("cpu"))
+    else:
+        model.layers = model.layers[rank : rank + 1]
+        if rank:
+            model.patch_embed = None
+        stage = PipelineStage(model, rank, 4, torch.device("cpu"))
+    run = otel_train.instrument(stage.submod, run_id=name)
+    schedule = pipelining.ScheduleGPipe(stage, 2, loss_fn=functional.mse_loss)
+    optimizer = torch.optim.SGD(stage.submod.parameters(), lr=0.1)
+    for _ in range(STEPS):
+        given = [images] if stage.is_first else []
+        schedule.step(*given, target=torch.ones(2, 16, 8) if stage.is_last else None)
+        optimizer.step()
+        optimizer.zero_grad()
+    return finish(run)
+
+
+CASES["vision_cut_by_hand"] = functools.partial(vision_pipeline, is_traced=False)
+CASES["vision_cut_by_the_tracer"] = functools.partial(vision_pipeline, is_traced=True)
+
+
 @case
 def with_and_without(name):
     """Collectives, graphs, breaks and the last loss under each wrapper, without us and with us."""

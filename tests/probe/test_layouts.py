@@ -42,11 +42,12 @@ WAITS = {
     "dp2_sequence_parallel2": {"tp"},
 }
 UNKNOWN = ["nothing_to_go_by", "an_axis_of_unknown_role"]
+VISION = ["vision_cut_by_hand", "vision_cut_by_the_tracer"]
 
 
 @pytest.fixture(scope="module")
 def job():
-    cases = [*LAYOUTS, *UNKNOWN, "summed_gradients", "experts", "with_and_without"]
+    cases = [*LAYOUTS, *UNKNOWN, *VISION, "summed_gradients", "experts", "with_and_without"]
     return run_cases("layouts", 4, cases, ["transformers.models.mixtral.modeling_mixtral"])
 
 
@@ -95,6 +96,16 @@ def test_an_unknown_layout_gives_no_shares_and_one_line_points_to_parallel(job, 
     assert "dp_rank" not in scrape.select("train_loss", run_id=case)[0].labels
     (line,) = [line for line in stderr.splitlines() if f"run {case} " in line]
     assert "Pass parallel=" in line
+
+
+@pytest.mark.parametrize("case", VISION)
+def test_no_stage_of_a_vision_model_reports_tokens(job, case):
+    snapshots = [result["snapshot"] for result in job[0][case]]
+    assert [snapshot["tokens"] for snapshot in snapshots] == [None] * 4
+    assert sum(snapshot["samples"] for snapshot in snapshots) == 10 * 2
+    # Forward and the weights' gradient in the convolution, and the inputs' gradient too after it.
+    per_patch = 2 * (2 * 12 * 8) + 4 * 3 * (2 * 8 * 8)
+    assert sum(snapshot["flops"] for snapshot in snapshots) == 10 * 2 * 16 * per_patch
 
 
 def test_eight_ranks_on_three_axes():

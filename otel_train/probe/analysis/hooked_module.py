@@ -25,6 +25,8 @@ class HookedModule:
         # Of several stages on one rank, only the first counts tokens and samples.
         self.counts_batch = counts_batch
         self.is_stage = False
+        # It is a stage of a vision model, so the positions in its input are no tokens.
+        self.is_vision_stage = False
         # Into how many parts sequence parallelism has cut a later stage's input.
         self.sequence_shards: int | None = None
         self.called = False

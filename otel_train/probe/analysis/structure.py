@@ -20,6 +20,8 @@ _NOT_TOKENS = re.compile(
 )
 _TOKENS = re.compile(r"tok|wte|word|vocab|src|tgt|source|target|shared", re.I)
 _SIDES = re.compile(r"\b(src|source|enc)", re.I), re.compile(r"\b(tgt|trg|target|dec)", re.I)
+_PATCHES = re.compile(r"patch_size|(to_)?patch_embed\w*")
+_TEXT = re.compile(r"vocab|wte|tok\w*_emb|embed_tok|lm_head|text|language")
 _MAX_UNNAMED = 8
 
 
@@ -113,6 +115,18 @@ def token_embeddings(model: nn.Module) -> list[nn.Module]:
 
 def names_its_tokens(model: nn.Module) -> bool:
     return any(_TOKENS.search(name) for name, _ in _possible_token_embeddings(model))
+
+
+def is_for_patches(model: nn.Module) -> bool:
+    """Whether it, or its config, names patches and no vocabulary.
+
+    A pipeline's later stage mostly keeps those names, though it has lost the layers.
+    """
+    config = getattr(vars(model).get("config"), "__dict__", {})
+    # Unlike `named_children`, `dir` lists a layer that has been set to None.
+    names = [*nn.Module.__dir__(model), *config]
+    has_text = bool(token_embeddings(model)) or any(map(_TEXT.search, names))
+    return any(map(_PATCHES.fullmatch, names)) and not has_text
 
 
 def is_two_sided(model: nn.Module) -> bool:

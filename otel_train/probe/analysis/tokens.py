@@ -119,7 +119,7 @@ def _is_lookup_of(ids: Shape, shape: Shape) -> bool:
 def stage_shape(hooked: HookedModule, inputs: Inputs) -> Shape | None:
     """A later stage is given (rows, length, width), or (tokens, width) beside their positions."""
     states = inputs.tensors[0] if hooked.is_stage and inputs.tensors else None
-    if states is None:
+    if states is None or hooked.is_vision_stage:
         return None
     if is_integral(states):  # a first stage, perhaps traced into operators with no embedding
         return None if hooked.has_embedding or len(states.shape) != 2 else tuple(states.shape)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from otel_train.core.patches import RAISED, Args, Kwargs, Patch, Wrap
 from otel_train.core.weak import WeakIdentityMap
 from otel_train.probe.analysis import structure
+from otel_train.probe.analysis.batches import is_integral
 from otel_train.probe.analysis.layout import meshes
 from otel_train.probe.analysis.layout.evidence import Evidence
 from otel_train.probe.probe import Probe
@@ -67,9 +68,10 @@ class PipelineHooks:
                 forwards.modules.add(model, counts_batch=False)
         ownership.adopt(modules)
         forwards.follow_models()
+        is_vision = _was_traced_on_images(stages[0]) or all(map(structure.is_for_patches, models))
         for hooked in forwards.modules.all:
             hooked.counts_batch = hooked.model() is models[0]
-            hooked.is_stage = hooked.whole
+            hooked.is_stage, hooked.is_vision_stage = hooked.whole, is_vision
         self._ranks = meshes.ranks_of(stages[0].group)
         self._probe.surroundings.discovery.settle_early()
         return True
@@ -111,6 +113,16 @@ class PipelineHooks:
     def after_eval(self, begun: bool, result: Any) -> None:
         self._evaluating = False
         self._report.end_eval(begun, result)
+
+
+def _was_traced_on_images(stage: Any) -> bool:
+    """The tracer leaves every stage the whole model's graph, with the shapes of its inputs."""
+    if (traced := getattr(stage, "pipe_info", None)) is None:
+        return False
+    given = (node.meta.get("val") for node in traced.graph.nodes if node.op == "placeholder")
+    inputs = [value for value in given if isinstance(value, Tensor)]
+    has_ids = any(is_integral(value) and value.dim() == 2 for value in inputs)
+    return bool(inputs) and inputs[0].dim() > 3 and not has_ids
 
 
 _Hooks = PipelineHooks

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -181,3 +182,14 @@ def test_a_stdout_that_takes_nothing_stops_nothing(node, tmp_path, stdout):
 def test_no_termination_log_is_made(node, tmp_path):
     (server := sidecar(node, tmp_path / "termination-log")).terminate()
     assert (server.finish().out, os.listdir(tmp_path)) == ("", [])
+
+
+@pytest.mark.parametrize(("gap", "has_first"), [(0.3, False), (5, True)])
+def test_of_ranks_that_are_killed_together_none_is_called_the_first(tmp_path, gap, has_first):
+    def kill(at):
+        return replace(crash(at), evidence=Crash(fatal=True, lost=True), place=None)
+
+    lines = [x for n in range(3) for x in printed(n, n * gap, "lost", kill(n * gap))]
+    verdict = account(tmp_path, lines)["verdict"]
+    assert "killed or crashed" in verdict
+    assert ("The first was rank 0" in verdict) == has_first

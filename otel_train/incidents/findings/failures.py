@@ -113,7 +113,8 @@ def _cause(group: list[Failed], effects: list[RankState], run: RunState, is_firs
     sentence = f"{who} {verb(ranks, fate.of_one, fate.of_many or fate.of_one)}{when}."
     if fate.guess and not run.is_one_process:  # the guesses are about collectives
         sentence += f" That happens {fate.guess}."
-    if len(ranks) > 1:
+    # A kill leaves no exact time.
+    if len(ranks) > 1 and not (fate == LOST and _came_together(first, group[1])):
         sentence += f" The first was {first.rank.name}."
     if effects:
         sentence += f" {subject(effects, run)} failed only on losing touch with a peer."

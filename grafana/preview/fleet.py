@@ -1,8 +1,9 @@
 """Feeds a Prometheus with made-up runs, for drawing the boards. It prints the URL and goes on.
 
-Run `python -m grafana.preview.fleet`. One rank of the largest run turns slow after ten minutes.
-After three, the run `bad-batch` crashes, `dead-node` loses a host, and a link of `lossy-link`
-starts to lose packets.
+Run `python -m grafana.preview.fleet`. The largest run has a loss spike after four minutes, and one
+of its ranks turns slow after ten. After three minutes, the run `bad-batch` crashes, `dead-node`
+loses a host, and a link of `lossy-link` starts to lose packets. After twelve, `moe-ablation` hangs.
+Each rank records the incidents that a real one would.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ def stage(ranks: list[fleet.Rank], minutes: float) -> None:
             rank.cpu_wait_share = 0.25 if slow and rank.rank == 43 else 0.002
             rank.recomputed_share = 0.16 / rank.step_seconds
             rank.wait_weights = {"dp": 5 if slow else 2, "tp": 2, "pp": 4 - rank.rank // 16 / 2}
-            rank.loss_factor = 1.2 if 4 < minutes < 4.5 else 1.0
+            spike(rank, minutes)
             rank.peak_gib = 66 + rank.rank % 7 * 0.4 + min(minutes, 8) / 4
             rank.memory_seconds_left = 9000 + 60 * rank.rank if rank.rank % 7 == 6 else None
             rank.layers_step, rank.checksum = 400 + 30 * int(minutes), int(rank.rank == 43 and slow)
@@ -50,13 +51,14 @@ def stage(ranks: list[fleet.Rank], minutes: float) -> None:
             stuck = rank.rank == 5
             rank.held_in, rank.busy_share = ("forward", 1) if stuck else ("backward", 0)
             rank.collectives_behind = stuck
+            stall(rank, "moe.py:route" if stuck else None)
         elif rank.run_id == "sft-support" and minutes > 8:
             rank.state = "finished"
         elif rank.run_id == "bad-batch" and minutes > 3 and rank.state == "running":
             fail(rank, "data.py:collate" if rank.rank == 11 else None)
         elif rank.run_id == "dead-node" and minutes > 3 and rank.state == "running":
             rank.held_in, rank.busy_share = "backward", 0
-            rank.incident = {"kind": "stall", "place": _WAIT, "role": "effect"}
+            stall(rank, None)
             if minutes > 9:
                 fail(rank, None)
         elif rank.run_id == "lossy-link" and rank.rank % hosts.RANKS_PER_HOST == 0:
@@ -66,6 +68,13 @@ def stage(ranks: list[fleet.Rank], minutes: float) -> None:
                 kind: int(20 * minutes + 3000 * lossy * (rank.rank in ends))
                 for kind, ends in lost.items()
             }
+
+
+def spike(rank: fleet.Rank, minutes: float) -> None:
+    """One rank of the last stage, which holds the loss, meets some bad batches."""
+    if rank.rank == 52 and minutes > 4:
+        rank.loss_factor = 2.0 if minutes < 4.5 else 1.0
+        rank.incidents = {"loss_spike": 1}
 
 
 def fill_host(rank: fleet.Rank, minutes: float) -> None:
@@ -78,6 +87,13 @@ def fill_host(rank: fleet.Rank, minutes: float) -> None:
         rank.host_memory_growth = {"workers": 1.8e8}
     elif rank.rank == 0:
         rank.resource_seconds_left = {"checkpoint_disk": 540 * (1 - disk) / 0.04}
+
+
+def stall(rank: fleet.Rank, place: str | None) -> None:
+    """With no place of its own, it waits for a peer."""
+    role = "cause" if place else "effect"
+    rank.incident = {"kind": "stall", "place": place or _WAIT, "role": role}
+    rank.incidents = {"stall": 1}
 
 
 def fail(rank: fleet.Rank, place: str | None) -> None:

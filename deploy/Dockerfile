@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t otel-train-demo .
+# From the repository's root: docker build -f deploy/Dockerfile -t otel-train-demo:0.3.0 .
 FROM python:3.12-slim
 
 # torch's default build brings several GB of CUDA, which the demo does not use. To leave it out,

@@ -29,7 +29,7 @@ spec:
               initContainers:
                 # A sidecar. It outlives the ranks, so Prometheus learns how they ended.
                 - name: otel-train
-                  image: otel-train-demo
+                  image: otel-train-demo:0.3.0
                   imagePullPolicy: IfNotPresent
                   restartPolicy: Always
                   command: [otel-train, serve]
@@ -56,7 +56,7 @@ spec:
                     capabilities: {drop: [ALL]}
               containers:
                 - name: train
-                  image: otel-train-demo
+                  image: otel-train-demo:0.3.0
                   imagePullPolicy: IfNotPresent
                   command: [torchrun, examples/train_ddp.py]
                   env:

@@ -36,7 +36,7 @@ spec:
                   initContainers:
                     # A sidecar. It outlives the ranks, so Prometheus learns how they ended.
                     - name: otel-train
-                      image: otel-train-demo
+                      image: otel-train-demo:0.3.0
                       imagePullPolicy: IfNotPresent
                       restartPolicy: Always
                       command: [otel-train, serve]
@@ -63,7 +63,7 @@ spec:
                         capabilities: {drop: [ALL]}
                   containers:
                     - name: node
-                      image: otel-train-demo
+                      image: otel-train-demo:0.3.0
                       imagePullPolicy: IfNotPresent
                       env:
                         - {name: OTEL_TRAIN_RUNTIME_DIR, value: /run/otel-train}

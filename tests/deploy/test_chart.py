@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import yaml
 
@@ -19,8 +21,16 @@ def test_by_default_the_chart_holds_the_rules_of_the_plain_file(tmp_path):
     plain = yaml.safe_load((ROOT / "deploy/prometheus/rules.yaml").read_text())
     assert objects["PrometheusRule"]["spec"] == plain
     assert objects["PodMonitor"]["metadata"]["labels"]["release"] == "kube-prometheus-stack"
-    assert yaml.safe_load((rules.CHART / "Chart.yaml").read_text())["version"] == __version__
     output("helm", "lint", "--strict", rules.CHART)
+
+
+def test_the_chart_and_the_examples_image_have_the_version_of_the_package():
+    chart = yaml.safe_load((rules.CHART / "Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == __version__
+    files = [ROOT / "deploy/Dockerfile", ROOT / "docs/guides/kubernetes.md"]
+    files += (ROOT / "deploy/kubernetes").iterdir()
+    text = "".join(file.read_text() for file in files)
+    assert set(re.findall(r"otel-train-demo\S*", text)) == {f"otel-train-demo:{__version__}"}
 
 
 def test_every_threshold_reaches_a_rule_and_the_rules_stay_valid(tmp_path):

@@ -1,6 +1,6 @@
 # The Helm release of kube-prometheus-stack, whose Prometheus selects only the PodMonitors and
 # PrometheusRules that carry it as a label. Left empty, the chart copies the selectors of the
-# cluster's Prometheus, which takes the right to list Prometheus objects in all namespaces.
+# cluster's Prometheus, for which you must be allowed to list Prometheus objects in all namespaces.
 prometheusRelease: ""
 # More labels for every object.
 labels: {}
@@ -45,7 +45,7 @@ dashboards:
   annotations: {}
 
 thresholds:
-  # Between evaluations of the rules. Those on trends take four times this, up to 120.
+  # The time between evaluations of the rules. The rules on trends use four times this, up to 120.
   intervalSeconds: 30
   # The span of every rate. Keep it at four scrapes or more.
   windowSeconds: 300
@@ -63,15 +63,16 @@ thresholds:
   noRankSeconds: 1800
   # A run id that comes back within this time goes on with its lifetime goodput.
   downtimeSeconds: 604800
-  # Restarts in 30 minutes that page.
+  # This many restarts in 30 minutes raise a page.
   restartLoop: 3
   # How long a run that keeps restarting may go without passing its highest step.
   noProgressSeconds: 3600
   # How long a slowdown or a shortage must hold before it warns.
   persistSeconds: 600
-  # Non-finite losses in one window that page even if the loss has recovered.
+  # This many non-finite losses in one window raise a page, even if the loss has recovered.
   nonfiniteSteps: 3
-  # The highest loss, over its median of the last hour.
+  # The rest are the levels at which a warning is raised.
+  # The highest loss, divided by its median of the last hour.
   lossSpikeFactor: 1.5
   # The share of steps that the gradient scaler skips.
   skippedShare: 0.2

@@ -38,6 +38,8 @@ _WHY = f"otel-train why --prometheus {_PROMETHEUS}{_option('run', 'run_id')}{NAM
 
 @dataclass(frozen=True)
 class Alert:
+    """One alerting rule, with the text that its reader gets."""
+
     name: str
     severity: str
     expression: str

@@ -32,6 +32,8 @@ _VARIABLES = (
 
 
 class _Dumper(yaml.SafeDumper):
+    """Writes long expressions, and texts that the chart fills in, as YAML blocks."""
+
     def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
         # A block holds any text, so no value that the chart fills in can break its quoting.
         is_block = "\n" in value or ("${" in value and " " in value)

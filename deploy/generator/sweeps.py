@@ -20,6 +20,8 @@ _METRIC = re.compile(r"(?<![:\w])(train_\w+)(\{)?")
 
 
 class Swept(NamedTuple):
+    """A recording rule that reads every rank, and is evaluated less often for a large run."""
+
     name: str
     expression: str
 

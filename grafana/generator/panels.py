@@ -130,6 +130,8 @@ def graph(
 
 @dataclass(frozen=True)
 class Column:
+    """A column of a table, with the query that fills it."""
+
     title: str | None  # None for a query that is there for its labels
     expression: str
     unit: str = "none"

@@ -19,11 +19,17 @@ def _check_batch() -> None:
     raise ValueError("a token id is out of range, as staged by otel-train demo --fault crash")
 
 
+def _read_batch(seconds: float) -> None:
+    time.sleep(seconds)
+
+
 def _write_samples(seconds: float) -> None:
     time.sleep(seconds)
 
 
 class Fault:
+    """Stages the named failure. The loop calls it at each point at which one can strike."""
+
     def __init__(self, name: str | None, *, here: bool, steps: int) -> None:
         self._name = name if here else None
         # A spike or a slow step shows only against the steps before it.
@@ -40,9 +46,10 @@ class Fault:
             self._step_seconds = max(now - self._last_step_at - self._slept_seconds, 0.0)
         self._last_step_at, self._slept_seconds = now, 0.0
 
-    def _lose(self, steps: float) -> None:
+    def _delay(self, steps: float) -> float:
+        """The seconds that this many steps take. The caller sleeps for them."""
         self._slept_seconds = steps * self._step_seconds
-        time.sleep(self._slept_seconds)
+        return self._slept_seconds
 
     def _is_due(self, name: str) -> bool:
         return self._name == name and self._step >= self._start
@@ -52,7 +59,7 @@ class Fault:
 
     def in_data(self) -> None:
         if self._name == "slow-data":
-            self._lose(2)
+            _read_batch(self._delay(2))
 
     def between_steps(self) -> None:
         if self._is_now("slow-step"):
@@ -68,7 +75,7 @@ class Fault:
 
     def in_optimizer(self) -> None:
         if self._name == "straggler":
-            self._lose(1)
+            time.sleep(self._delay(1))
 
     def on_loss(self, loss: Tensor) -> Tensor:
         if self._is_now("spike"):

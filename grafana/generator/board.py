@@ -84,10 +84,11 @@ def alerts(selector: str, *, with_run: bool) -> tables.Panel:
     labels = {"alertname": "Alert", "severity": "Severity", **RANK_LABELS}
     return table(
         "Firing alerts",
-        "docs/runbook.md has a section on each.",
+        "The newest is first. docs/runbook.md has a section on each.",
         {"run_id": "Run", **labels} if with_run else labels,
         [Column("For", f"time() - {since} and ignoring (alertstate) {firing}", "s", 0)],
         absent="No alert is firing",
+        descending=False,
         widths={"Rank": 70, "Severity": 90, "For": 90},
         links=RUN_LINK if with_run else RANK_LINK,
     )

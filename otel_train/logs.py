@@ -47,6 +47,8 @@ class RankFormatter(logging.Formatter):
 
 
 class _RankHandler(logging.StreamHandler):  # type: ignore[type-arg]
+    """Writes log records with one level for rank 0, and another for the other ranks."""
+
     def __init__(self, stream: TextIO, level: int, replica_level: int) -> None:
         super().__init__(stream)
         self._levels = level, replica_level

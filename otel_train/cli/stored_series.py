@@ -166,7 +166,8 @@ class StoredSeries:
                 continue
             names = one_of("__name__", [metric.prometheus_name for metric in own])
             by = ",".join(sorted({"__name__", "instance", "rank", *(m.by for m in own if m.by)}))
-            query = f"max by ({by}) ({{{names},{self._of(instances)}}}{' > 0' * is_sparse}{only})"
+            nonzero = " > 0" if is_sparse else ""
+            query = f"max by ({by}) ({{{names},{self._of(instances)}}}{nonzero}{only})"
             for labels, value in self._prometheus.at(moment, query):
                 ranks.add(found[_key(labels)], ranks.BY_NAME[labels["__name__"]], labels, value)
         return found

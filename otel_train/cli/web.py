@@ -44,11 +44,15 @@ def completed(address: str, default_port: int) -> urllib.parse.SplitResult:
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """Follows no redirect, so that a request goes only to the address that was given."""
+
     def redirect_request(self, *_: Any) -> None:
         """The redirect is then raised as an HTTPError."""
 
 
 class _HastyConnection(http.client.HTTPConnection):
+    """Has a short timeout for connecting, and the caller's for the answer."""
+
     def connect(self) -> None:
         patience, self.timeout = self.timeout, _CONNECT_SECONDS
         super().connect()
@@ -56,6 +60,8 @@ class _HastyConnection(http.client.HTTPConnection):
 
 
 class _HastyHandler(urllib.request.HTTPHandler):
+    """Opens plain HTTP requests with a `_HastyConnection`."""
+
     def http_open(self, req: urllib.request.Request) -> http.client.HTTPResponse:
         return self.do_open(_HastyConnection, req)
 
@@ -63,7 +69,10 @@ class _HastyHandler(urllib.request.HTTPHandler):
 @functools.cache
 def _opener(direct: bool, redirects: bool, hasty: bool) -> urllib.request.OpenerDirector:
     handlers: list[Any] = [urllib.request.ProxyHandler({} if direct else None)]
-    handlers += [_NoRedirects] * (not redirects) + [_HastyHandler] * hasty
+    if not redirects:
+        handlers.append(_NoRedirects)
+    if hasty:
+        handlers.append(_HastyHandler)
     return urllib.request.build_opener(*handlers)
 
 

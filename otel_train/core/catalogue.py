@@ -43,6 +43,8 @@ _UNIT_SUFFIXES = {
 
 @dataclass(frozen=True)
 class Metric:
+    """One instrument, with the field of `Snapshot` that gives its value."""
+
     name: str
     unit: str
     field: str  # of Snapshot

@@ -113,6 +113,8 @@ def value_of(scalar: Scalar) -> float | None:
 
 
 class _Derived(Late):
+    """A value that is computed from others, once all of those have arrived."""
+
     __slots__ = ("_arguments", "_function")
 
     def __init__(self, function: Callable[..., float], arguments: tuple[Scalar, ...]) -> None:

@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 
 class Faults:
+    """Guards a run's code, counts its failures, and keeps why each unknown figure is unknown."""
+
     def __init__(self) -> None:
         self.counts = dict.fromkeys(SOURCES, 0)
         # Topic -> a sentence on why it is unknown and how to supply it.

@@ -40,6 +40,8 @@ Errors = Mapping[str, Mapping[str, float]]  # by host and by kind, in one period
 
 
 class Suspect(NamedTuple):
+    """The host that the network's counters name, and the kind of error that names it."""
+
     host: str
     kind: str
 

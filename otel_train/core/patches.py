@@ -47,6 +47,8 @@ class Wrap:
 
 @dataclass(frozen=True)
 class Patch:
+    """The changes to torch or a library that one name in OTEL_TRAIN_DISABLE turns off."""
+
     name: str  # for OTEL_TRAIN_DISABLE
     # For the docs and for messages: what is lost without it, as it follows "There is no".
     gives: str

@@ -13,6 +13,8 @@ _changing = RLock()
 
 
 class Users(Generic[T]):
+    """The users of something that is installed for the first, and undone after the last."""
+
     def __init__(self, install: Callable[[], Undo]) -> None:
         # Replaced and never changed, so that any thread may go through it.
         self.all: tuple[T, ...] = ()

@@ -11,6 +11,8 @@ class Uncountable(Exception):
 
 
 class Term(NamedTuple):
+    """A kind of FLOPs. Kinds are kept apart because they scale and are shared differently."""
+
     attention: bool = False
     # Attention over the token row, which a window or packing may shorten.
     over_row: bool = False
@@ -25,6 +27,8 @@ class Term(NamedTuple):
 
 
 class Work(NamedTuple):
+    """The FLOPs of one call of the model by kind, and the method that found them."""
+
     flops: Mapping[Term, float]  # forward and backward
     source: str
     # Under tensor parallelism, its plain weights could be either shards or copies.

@@ -14,6 +14,8 @@ LAYERS = 4
 
 
 class Block(nn.Module):
+    """One transformer layer: attention, and then an MLP."""
+
     def __init__(self) -> None:
         super().__init__()
         self.attention_norm = nn.LayerNorm(WIDTH)

@@ -18,6 +18,8 @@ _OTHERS = ("mfu", "step_seconds", "data_seconds", "global_step", "nonfinite_step
 
 
 class Reading(NamedTuple):
+    """The values that a mirror shows for one step."""
+
     step: int
     at: float
     values: dict[str, float]

@@ -18,6 +18,8 @@ STUCK_SECONDS = 60.0
 
 
 class Outlet:
+    """A bounded queue of rows, and the thread that gives them to one sink."""
+
     def __init__(self, sink: Sink, faults: Faults) -> None:
         self.cpu_seconds = 0.0
         self.sink = sink

@@ -25,6 +25,8 @@ class Sink(Protocol):
 
 
 class OutputContext(NamedTuple):
+    """What an output is given in order to open its sink."""
+
     settings: Settings
     rank: str
     folder: Path  # the run's own, which need not exist
@@ -34,6 +36,8 @@ class OutputContext(NamedTuple):
 
 
 class Output(NamedTuple):
+    """What a file in `sinks/` declares: when its sink is wanted, and how to open it."""
+
     is_wanted: Callable[[Settings], object]
     open: Callable[[OutputContext], Sink]
     # Otherwise it is opened only on the first rank that holds a loss, or with `log_all_ranks`.

@@ -34,6 +34,8 @@ Reading = tuple[Snapshot, Progress, Incident | None]
 
 
 class AbortTimer:
+    """Times a stall on a thread of its own, and ends the process once it has lasted too long."""
+
     def __init__(
         self,
         seconds: float,

@@ -42,6 +42,8 @@ class _Tracked(Generic[T]):
 
 
 class _TrackedSized(_Tracked[T]):
+    """A tracked iterable that keeps the `len` of the original."""
+
     def __len__(self) -> int:
         return len(self._iterable)  # type: ignore[arg-type]
 

@@ -10,6 +10,8 @@ from otel_train.core.sources import Source
 
 
 class HostMemory(Source):
+    """Reads the process's resident memory, on the background thread."""
+
     def __init__(self, faults: Faults) -> None:
         """Like every source, it is made once for each run."""
 

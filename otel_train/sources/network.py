@@ -35,6 +35,8 @@ _PORT_COUNTERS = {
 
 
 class NetworkErrors(Source):
+    """Counts the host's TCP and InfiniBand errors since the run began."""
+
     def __init__(self, faults: Faults) -> None:
         self._last: dict[Path, int] = {}
         self._totals: dict[str, tuple[float, int]] = {}  # by kind, with when it was last read

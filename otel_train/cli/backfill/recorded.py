@@ -45,6 +45,8 @@ class _Moment:
 
 
 class Recorded:
+    """Works out the series that the Prometheus rules would have recorded for a run."""
+
     def __init__(self) -> None:
         self._moments: dict[int, _Moment] = defaultdict(_Moment)
 

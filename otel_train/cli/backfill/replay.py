@@ -21,6 +21,8 @@ def _finite(values: dict[str, Any]) -> dict[str, float]:
 
 
 class _Process:
+    """One process of a rank, whose state is rebuilt from the rows of its log."""
+
     def __init__(self, opening: Row) -> None:
         self.seen_at = self._started_at = opening["at"]
         self.state = "running"

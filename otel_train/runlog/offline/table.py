@@ -43,6 +43,8 @@ class RankRows:
 
 
 class Table:
+    """Figures by step, which are averaged over the ranks that are added."""
+
     def __init__(self, highest: Iterable[str] = ()) -> None:
         """The columns in `highest` keep their maximum over ranks too."""
         self.steps: Steps = np.empty(0, np.int64)

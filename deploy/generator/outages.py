@@ -142,7 +142,7 @@ OUTAGES = (
         f"max without (attempt) ({FAILURES}) and on ({RUN}) {status_is(Status.FAILED)}",
         '{{ if eq $labels.state "unknown" }}ranks failed on losing touch with a peer'
         f'{{{{ else }}}}{RANK} {{{{ if eq $labels.kind "oom" }}}}ran out of memory'
-        '{{ else if eq $labels.state "lost" }}died without a word'
+        '{{ else if eq $labels.state "lost" }}was killed or crashed'
         '{{ else if eq $labels.state "stuck" }}was stuck'
         '{{ else if eq $labels.state "stopped" }}was stopped'
         '{{ else if eq $labels.state "finished" }}finished early{{ else }}failed{{ end }}'

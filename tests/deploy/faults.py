@@ -211,7 +211,7 @@ FAULTS = {
     ),
     "a killed rank for which the others wait": (
         lambda: healthy().set(held_in="backward").set(3, state="lost").wait(2).remove(3).wait(9),
-        failed("lost", "died without a word"),
+        failed("lost", "was killed or crashed"),
     ),
     "a crash after a restart": (
         lambda: crash(restart(crash(healthy()).wait(1).remove()).wait(3)).wait(7),
@@ -377,7 +377,7 @@ FAULTS = {
     "a crash beside a node that cannot be scraped": (
         lambda: crash(unscraped(healthy(), "node-0").wait(7), "lost").wait(2).remove().wait(6),
         GAP,
-        failed("lost", "died without a word"),
+        failed("lost", "was killed or crashed"),
     ),
     "a hang beside a clock that is an hour ahead": (
         lambda: hang(skewed("node-0", 3600)).wait(8),

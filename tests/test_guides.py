@@ -89,9 +89,9 @@ def test_work_without_gradients_is_generation(recipe):
     assert (now.steps, now.samples, now.phase_seconds["generate"] > 0) == (3, 3 * 64, True)
 
 
-def test_several_losses_make_one_step_from_the_second_round_on():
+def test_several_losses_make_one_step_in_each_round():
     now = follow(START + SEVERAL_LOSSES, names := {})
-    assert (now.steps, now.samples, now.loss) == (4, 4 * 64, names["critic_loss"].item())
+    assert (now.steps, now.samples, now.loss) == (3, 3 * 64, names["critic_loss"].item())
     assert now.custom == {"actor_loss": names["actor_loss"].item()}
 
 

@@ -1,4 +1,4 @@
-"""What we cost on a real card, and whether our figures are right: python -m benchmarks.card [JOB...]
+"""Our cost on a real card, and whether our figures are right: python -m benchmarks.card [JOB...]
 
 Four processes hold the same model, and take turns on the card. One is instrumented. Two are bare,
 which shows how far two processes differ anyway. The last runs torch's profiler, which would slow

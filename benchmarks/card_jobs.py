@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import DeviceType
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.profiler import ProfilerActivity, profile
 
@@ -101,7 +100,7 @@ class Worker:
         """How long the device has work in a step, by torch's profiler."""
         with profile(activities=[ProfilerActivity.CUDA]) as profiler:
             self.train(steps)
-        kernels = [e for e in profiler.events() or () if e.device_type == DeviceType.CUDA]
+        kernels = [e for e in profiler.events() or () if e.device_type.name == "CUDA"]
         busy = until = 0.0
         for start, end in sorted((e.time_range.start, e.time_range.end) for e in kernels):
             busy += max(end - max(start, until), 0)
@@ -110,7 +109,8 @@ class Worker:
 
     def figures(self, steps: int) -> dict[str, Any]:
         """Ours over these steps, beside the script's own."""
-        assert (run := otel_train.current()) is not None
+        run = otel_train.current()
+        assert run is not None
         self.train(2)  # which take the pause before them
         before, seconds, after = run.snapshot(), self.train(steps), run.snapshot()
 

@@ -26,6 +26,7 @@ from otel_train.runlog.sinks.files import LogFile
 
 SAMPLE_SECONDS = 5.0
 _CARRIED = ("scalars", "incident")
+_Timed = tuple[StepRecord | ScalarRecord | LayerRecord, float]
 
 
 class Journal:
@@ -65,8 +66,8 @@ class Journal:
                 self._command = environment.command()
         self._configured: tuple[object, ...] | None = None  # as of the last `settings` row
         self._lock = threading.Lock()
-        self._records: deque[tuple[StepRecord | ScalarRecord | LayerRecord, float]]
-        self._records = deque(maxlen=50 * MAX_ROWS)
+        self._arrived: deque[_Timed] = deque(maxlen=50 * MAX_ROWS)
+        self._records: deque[_Timed] = deque(maxlen=50 * MAX_ROWS)  # those that have been admitted
         self._outlets: list[Outlet] = []
         self._description: Row | None = None
         # The rows so far, until the first step shows whether this rank prints and mirrors.
@@ -84,9 +85,14 @@ class Journal:
 
     def add(self, record: Record) -> None:
         if isinstance(record, StepRecord | LayerRecord):
-            self._records.append((record, record.ended_at))
+            self._arrived.append((record, record.ended_at))
         elif isinstance(record, ScalarRecord) and record.values:
-            self._records.append((record, record.logged_at))
+            self._arrived.append((record, record.logged_at))
+
+    def admit(self) -> None:
+        """A snapshot covers the records so far. Later ones wait, as they may change the run id."""
+        self._records += self._arrived
+        self._arrived.clear()
 
     def add_incidents(self, incidents: Iterable[Incident], profile: Profile | None) -> None:
         self._incidents += incidents

@@ -264,7 +264,10 @@ class Monitor:
 
     def _identified_snapshot(self, *, patient: bool = False) -> Snapshot:
         """One whose run id is final if it has a step, so that no step is filed under another."""
-        snapshot = self.snapshot(patient=patient)
+        with self._lock:
+            snapshot = self.snapshot(patient=patient)
+            if self._journal is not None:
+                self._journal.admit()
         with self._faults.shield("export", "settling the run's id"):
             self._identity.update()
         if snapshot.labels["run_id"] == (run_id := self._identity.run_id):

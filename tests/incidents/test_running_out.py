@@ -49,21 +49,22 @@ def seen():
     [
         ("graphs", "host memory", "The process memory", ".item()"),
         ("copies", "host memory", "The private memory of the DataLoader workers", "NumPy"),
-        ("files", "file descriptors", "The number of open files in its process", "ulimit"),
+        ("files", "file descriptors", "The number of open files grows", "ulimit"),
         ("disk", "disk space for checkpoints", "with each checkpoint", "Delete old"),
     ],
 )
 @pytest.mark.accuses("leak")
 def test_it_is_foreseen_and_told_after_the_end(seen, case, what, grows, mend):
     *before, after = seen[0][case]
+    who = "The process" if case == "files" else f"Node {HOST}"
     for account in before:
-        assert f"{HOST} is running out of {what}" in account["verdict"]
+        assert f"{who} is running out of {what}" in account["verdict"]
         assert grows in account["verdict"] and not account["healthy"]
         assert re.search(r"it runs out in [\d.]+ (s|min)\.$", account["verdict"])
         assert mend in account["findings"][0]["advice"]
     [past] = [finding for finding in after["findings"] if "was running out" in finding["sentence"]]
     assert (past["section"], after["findings"][0]["kind"]) == ("past", "crash")
-    assert grows in past["sentence"]
+    assert grows.replace("grows", "grew") in past["sentence"]
     if case != "disk":
         assert f"It had been running out of {what}" in after["verdict"]
 

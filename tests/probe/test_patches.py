@@ -156,9 +156,9 @@ def figures(tmp_path):
             torch.save({}, tmp_path / "checkpoint")
         time.sleep(0.01)
     now = clean(run)
-    return {name: value for name, value in vars(now).items() if value not in (None, {})} | {
-        f"{phase} phase": 0 for phase in now.phase_seconds
-    }
+    known = {name: value for name, value in vars(now).items() if value not in (None, {})}
+    known.pop("checkpoint_room", None)  # which goes once a reading has seen the file overwritten
+    return known | {f"{phase} phase": 0 for phase in now.phase_seconds}
 
 
 LOSS = {"loss", "loss_mean", "loss_max", "nonfinite_steps"}

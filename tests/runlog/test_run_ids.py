@@ -145,6 +145,27 @@ urllib.request.urlopen("{node.url}").read()
     assert states == ["finished", "finished"]
 
 
+def test_a_step_that_ends_in_the_middle_of_a_publication_is_filed_under_the_resumed_run(node):
+    first = """
+from threading import Event
+held, stepped, written = Event(), Event(), Event()
+def write(*args, held=held, stepped=stepped, written=written, write=run._monitor._write_journal):
+    held.set()
+    stepped.wait(60)
+    write(*args)
+    written.set()
+def before_forward(*_, stepped=stepped, written=written, run=run):
+    if run.snapshot().steps:
+        stepped.set()
+        written.wait(60)
+run._monitor._write_journal = write
+model.register_forward_pre_hook(before_forward)
+held.wait(60)
+"""
+    assert runs_of(node, {}, {"load": 1, "first": first}) == "AA"
+    assert steps_by_run(node) == [[1, 2, 3, 4, 5, 6]]
+
+
 def test_a_damaged_record_loses_only_its_damaged_lines(tmp_path):
     starts.append(path := tmp_path / "record", "a", launch_id="first")
     with path.open("ab") as file:

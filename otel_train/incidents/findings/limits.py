@@ -222,8 +222,8 @@ def _what_grows(shortage: _Shortage, *, is_now: bool) -> str:
     if holder is None:
         return ""
     if name == OPEN_FILES:
-        who = "its process" if holder == PROCESS else "one of its DataLoader workers"
-        return f"The number of open files in {who} {grows} by {_pace(shortage.rate, name)}."
+        where = "" if holder == PROCESS else " in one of its DataLoader workers"
+        return f"The number of open files{where} {grows} by {_pace(shortage.rate, name)}."
     if name == CHECKPOINT_DISK and holder == CHECKPOINTS:
         return f"The use {grows} with each checkpoint, by {_pace(shortage.rate, name)}."
     if name == CHECKPOINT_DISK:

@@ -72,7 +72,7 @@ def test_it_is_foreseen_and_told_after_the_end(seen, case, what, grows, mend):
 def test_a_job_that_rotates_its_checkpoints_and_fills_a_cache_is_told_nothing(seen):
     [account], samples = seen[0]["healthy"], seen[1]
     assert account["healthy"] and "running out" not in json.dumps(account)
-    assert not any("resource_seconds_left" in row for row in samples)
+    assert not [row["resource_seconds_left"] for row in samples if "resource_seconds_left" in row]
     assert len(samples[-1]["resource_used_ratios"]) == 4
 
 

@@ -61,7 +61,7 @@ run = otel_train.instrument(model, run_id=case, log_dir=folder / "logs")
 batches = itertools.repeat(torch.ones(8, 16))
 if case == "copies":
     batches = DataLoader(Captions(), None, num_workers=1, multiprocessing_context="fork")
-kept, is_warned = [], False
+kept, is_warned, began = [], False, time.monotonic()
 for step, batch in zip(range(1500), batches, strict=False):
     loss = model(batch).mean()
     optimizer.zero_grad()
@@ -86,7 +86,7 @@ for step, batch in zip(range(1500), batches, strict=False):
         checkpoint(step)
         for old in sorted(saves.iterdir())[:-3]:
             old.unlink()
-        if step < 20:
+        if step < 20 and time.monotonic() - began < 3:  # a slow machine would make a leak of it
             kept.append(torch.ones(MIB // 4))
         if is_ending:
             break

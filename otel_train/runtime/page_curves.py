@@ -62,7 +62,8 @@ def _legend(by_rank: Mapping[int, Curves]) -> str | None:
     of += [f"this node's {len(by_rank):,} ranks"] if len(by_rank) > 1 else []
     if not of:
         return None
-    return f"Each point is the mean of {' on '.join(of)}, and the shade shows the extremes."
+    shade = "The shade shows the range of the loss, and the slowest step."
+    return f"Each point is the mean of {' on '.join(of)}. {shade}"
 
 
 def _merged(curves: Sequence[Curves]) -> list[Bin]:

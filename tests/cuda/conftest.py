@@ -10,7 +10,7 @@ from tests.support.models import pretended_world
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("standin") and not cuda.ON_STANDIN:
-        pytest.skip("needs the stand-in's controls, or several ranks on one device")
+        pytest.skip("needs the stand-in's controls, or a card for each rank")
     if item.get_closest_marker("real_card") and cuda.ON_STANDIN:
         pytest.skip("needs computed values or real speed")
 

@@ -12,8 +12,6 @@ from otel_train.cli import main
 from tests.support.cases import selected_cases, slow_except
 from tests.support.processes import ROOT, eventually, fresh_node
 
-pytestmark = pytest.mark.standin
-
 LAYOUTS = ("ddp", "fsdp1", "fsdp2", "hsdp", "tp", "pp", "pp_dp")
 CASES = [f"hang-{layout}-{place}" for layout in LAYOUTS for place in ("host", "gpu")]
 CASES += [f"late-{layout}-{place}" for layout in ("ddp", "fsdp2") for place in ("host", "gpu")]

@@ -18,6 +18,8 @@ from otel_train.core.records import Progress, Snapshot
 _ASKING_SHARE = 0.25
 # Every rank's stall has been recorded by then, also that of a rank which holds the GIL.
 _RECORDING_SECONDS = 5.0
+# In place of the count, once the process that kept it has ended.
+CLOSED = -1
 
 
 class Deadline:
@@ -41,6 +43,7 @@ class Deadline:
         self._last_event_at: float | None = None
         self._steps: float | None = None
         self._count: int | None = None
+        self._answered_at = 0.0
         self._owes_excuse = False
 
     def wait(self, seconds: float) -> bool:
@@ -91,10 +94,23 @@ class Deadline:
     def _ask_the_others(self, snapshot: Snapshot) -> None:
         if any(self._is_silent_in_pause(other, snapshot) for other in self._node_ranks()):
             self._excused_at, self._owes_excuse = self._now, True
-        earlier, self._count = self._count, self._add_to_count(int(self._owes_excuse))
-        if None not in (earlier, self._count) and earlier != self._count:
-            self._excused_at = self._now
+        count = self._add_to_count(int(self._owes_excuse))
         self._asked_at, self._owes_excuse = self._now, False
+        if count == CLOSED:
+            count = self._count if self._has_heard_of_no_excuse_for_long() else None
+        elif count is not None:
+            self._answered_at = self._now
+        if None not in (count, self._count) and count != self._count:
+            self._excused_at = self._now
+        self._count = count
+
+    def _has_heard_of_no_excuse_for_long(self) -> bool:
+        """Then the count has gone with a rank whose time was up a little before this one's.
+
+        This rank hears late of both the last excuse and that end, each by the time between two
+        readings.
+        """
+        return self._answered_at - self._excused_at >= (1 - 2 * _ASKING_SHARE) * self._seconds
 
     def _is_silent_in_pause(self, other: Snapshot, own: Snapshot) -> bool:
         """A rank that holds the GIL as it saves cannot speak for itself."""

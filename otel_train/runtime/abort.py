@@ -20,7 +20,7 @@ from otel_train.core.interruptions import tolerating
 from otel_train.core.native_calls import NativeCalls, action_of, libc
 from otel_train.core.records import Progress, Snapshot
 from otel_train.core.threads import Errands, start_thread
-from otel_train.incidents.deadline import Deadline
+from otel_train.incidents.deadline import CLOSED, Deadline
 
 if TYPE_CHECKING:
     from otel_train.runtime.session import Session
@@ -103,6 +103,9 @@ def _add_in_store(amount: int) -> int | None:
     """In the key-value store through which the ranks met. That takes no collective."""
     import torch.distributed as dist
 
-    with tolerating(AttributeError, RuntimeError):  # there is no process group, or its host is gone
-        return int(dist.group.WORLD.get_group_store().add("otel-train/excuses", amount))  # type: ignore[union-attr]
+    with tolerating(AttributeError, RuntimeError):  # there is no process group, or no such store
+        try:
+            return int(dist.group.WORLD.get_group_store().add("otel-train/excuses", amount))  # type: ignore[union-attr]
+        except dist.DistNetworkError:
+            return CLOSED
     return None

@@ -47,6 +47,14 @@ RANKS = """
     dist.barrier()
     dist.destroy_process_group()
 """
+# With no launcher the store is in rank 0, which leaves before rank 1's time is up.
+STORE_GOES = """
+    torch.distributed.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(model)
+    otel_train.instrument(model, abort_after=18 if torch.distributed.get_rank() else 10, linger=0)
+    train(5)
+    time.sleep(600)
+"""
 FULL_STDERR = """
     otel_train.instrument(model, abort_after=10, run_id="alone", log_dir=sys.argv[1])
     train(5)
@@ -126,12 +134,22 @@ def jobs():
                 variables |= restarting() if name == "restarts" else {}
                 process = node.torchrun(2, node.write(RANKS), name, logs, **variables)
             jobs[name] = SimpleNamespace(node=node, logs=logs, process=process)
+        node = stack.enter_context(fresh_node())
+        world = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+        jobs["store goes"] = [
+            node.script(STORE_GOES, **node.variables, **world, RANK=rank) for rank in range(2)
+        ]
         suspended = jobs["suspended"].process.wait_for("training")
         suspended.send_signal(signal.SIGSTOP)
         time.sleep(20)
         suspended.send_signal(signal.SIGCONT)
         jobs["suspended"].logs.touch()
         yield jobs
+
+
+def test_a_rank_leaves_in_time_after_the_one_that_held_the_store(jobs):
+    for rank in jobs["store goes"]:
+        rank.finish(75, seconds=100)
 
 
 def statuses(torchrun):

@@ -5,19 +5,19 @@ import pytest
 from otel_train.core.evidence import Stall
 from otel_train.core.incidents import Incident
 from otel_train.core.records import Progress, Snapshot
-from otel_train.incidents.deadline import Deadline
+from otel_train.incidents.deadline import CLOSED, Deadline
 
 LABELS = {"run_id": "r", "rank": "0"}
 WAITS = {"is_waiting": True}
 
 
-def first_exit(*ranks, seconds=60, has_store=True, neighbour=None):
+def first_exit(*ranks, seconds=60, has_store=True, closes_at=3600, neighbour=None):
     """The second at which the first rank leaves, if one does in an hour with no step."""
     count = [0]
 
     def add_to_count(amount):
         count[0] += amount
-        return count[0] if has_store else None
+        return None if not has_store else count[0] if now < closes_at else CLOSED
 
     def node_ranks():
         return [Snapshot(LABELS, phase=neighbour, age_seconds=now)] if neighbour else []
@@ -76,6 +76,14 @@ def test_nobody_leaves_while_a_rank_owes_no_step(other):
 
 def test_a_rank_that_cannot_hear_the_others_takes_them_to_be_saving():
     assert first_exit(WAITS, has_store=False) == 600
+
+
+@pytest.mark.parametrize(
+    ("other", "closes_at", "earliest"),
+    [({}, 58, 60), ({}, 40, 60), ({}, 20, 600), ({"state": "finished"}, 100, 660)],
+)
+def test_a_store_that_closes_delays_no_rank_whose_time_was_nearly_up(other, closes_at, earliest):
+    assert earliest <= first_exit(WAITS, other, closes_at=closes_at) <= earliest + 30
 
 
 @pytest.mark.parametrize(("phase", "earliest"), [("checkpoint", 585), ("forward", 60)])

@@ -73,7 +73,7 @@ def test_runs_that_were_joined_come_apart_and_a_copy_is_no_restart(tmp_path):
     other = text_of(part([1, 2], float, run_id="other", at=5))
     text, _ = as_report(lay_out(tmp_path, {"rank-0.jsonl": A0 + other + A1 + B0 + B1 + other + A0}))
     other, toy = sorted(text.split("It trained ")[1:])
-    assert toy.startswith("9 steps on 2 ranks") and "restarted once and repeated 2 steps." in toy
+    assert toy.startswith("9 steps on 2 ranks") and "It restarted once and repeated 2 steps." in toy
     assert other.startswith("2 steps in 11 s, and finished.") and "restarted" not in other
 
 
